@@ -1,0 +1,87 @@
+"""Asyncio-first rendezvous for elastic PyTorch training, on etcd v3."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from asyncrdzv.errors import (
+    ConfigError,
+    EtcdConnectionError,
+    EvictedError,
+    JobFinishedError,
+    JoinTimeoutError,
+    OutcomeUnknownError,
+    QueueEmptyError,
+    RendezvousError,
+    StaleRoundError,
+    StoreTimeoutError,
+)
+
+# Every torchrun imports this module, whatever its backend, so the rest loads on first use.
+_LAZY = {
+    "BlockingMembership": "_rendezvous",
+    "BlockingRendezvous": "_rendezvous",
+    "BlockingStore": "_store",
+    "Change": "_rendezvous",
+    "Event": "_rendezvous",
+    "Job": "_rendezvous",
+    "LocalEtcd": "_local",
+    "Membership": "_rendezvous",
+    "Node": "_rendezvous",
+    "Rendezvous": "_rendezvous",
+    "Status": "_rendezvous",
+    "Store": "_store",
+    "list_jobs": "_rendezvous",
+}
+
+if _TYPE_CHECKING:
+    from asyncrdzv._local import LocalEtcd
+    from asyncrdzv._rendezvous import (
+        BlockingMembership,
+        BlockingRendezvous,
+        Change,
+        Event,
+        Job,
+        Membership,
+        Node,
+        Rendezvous,
+        Status,
+        list_jobs,
+    )
+    from asyncrdzv._store import BlockingStore, Store
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"{__name__}.{_LAZY[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "BlockingMembership",
+    "BlockingRendezvous",
+    "BlockingStore",
+    "Change",
+    "ConfigError",
+    "EtcdConnectionError",
+    "Event",
+    "EvictedError",
+    "Job",
+    "JobFinishedError",
+    "JoinTimeoutError",
+    "LocalEtcd",
+    "Membership",
+    "Node",
+    "OutcomeUnknownError",
+    "QueueEmptyError",
+    "Rendezvous",
+    "RendezvousError",
+    "StaleRoundError",
+    "Status",
+    "Store",
+    "StoreTimeoutError",
+    "list_jobs",
+]

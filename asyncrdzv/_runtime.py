@@ -1,0 +1,149 @@
+"""The one background event loop, which owns every channel, lease and watch of the process.
+
+Callers hand coroutines to it. No user code runs there, so a user's blocked loop costs no lease.
+"""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from asyncrdzv.errors import RendezvousError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Work = Coroutine[Any, Any, T]
+
+log = logging.getLogger("asyncrdzv")
+
+#: What to close when the interpreter exits, in two phases: etcd's users, then its connections.
+users: set[Callable[[], Awaitable[None]]] = set()
+connections: set[Callable[[], Awaitable[None]]] = set()
+
+_EXIT_SECONDS = 2.0
+
+_lock = threading.RLock()
+_loop: asyncio.AbstractEventLoop | None = None
+_thread: threading.Thread | None = None
+_unusable: str | None = None
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+def submit(work: Work[T]) -> concurrent.futures.Future[T]:
+    """Start `work` on the background loop, from any thread."""
+    if _unusable:
+        work.close()
+        raise RendezvousError(_unusable)
+    return asyncio.run_coroutine_threadsafe(work, _loop or _start())
+
+
+async def call(work: Work[T]) -> T:
+    """Await `work` from any loop. Cancelling the caller cancels it."""
+    if asyncio.get_running_loop() is _loop and not _unusable:
+        return await work
+    return await asyncio.wrap_future(submit(work))
+
+
+def block(work: Work[T]) -> T:
+    """Block this thread until `work` ends. An interrupt cancels it."""
+    future = submit(work)
+    try:
+        return future.result()
+    except BaseException:
+        future.cancel()
+        raise
+    finally:
+        del future  # An error's traceback holds this frame; a cycle would keep its node alive.
+
+
+def on_loop(method: Callable[P, Work[T]]) -> Callable[P, Work[T]]:
+    """Make a coroutine function run on the background loop, whoever awaits it."""
+
+    @functools.wraps(method)
+    async def handed_over(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await call(method(*args, **kwargs))
+
+    return handed_over
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Work[T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """The twin of an `on_loop` method, for a class that keeps the async object in `_async`."""
+    inner = method.__wrapped__  # type: ignore[attr-defined]
+
+    @functools.wraps(method)
+    def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = block(inner(self._async, *args, **kwargs))
+        return result
+
+    return twin
+
+
+def spawn(work: Work[T]) -> asyncio.Task[T]:
+    """On the background loop: start a task that outlives its caller."""
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+def soon(cleanup: Callable[[], Work[None]]) -> None:
+    """Start `cleanup` without waiting. Safe in a finalizer; does nothing after a fork or exit."""
+    if _loop and not _unusable:
+        _loop.call_soon_threadsafe(lambda: spawn(cleanup()))
+
+
+def _start() -> asyncio.AbstractEventLoop:
+    global _loop, _thread
+    with _lock:
+        if _loop is None:
+            loop = asyncio.SelectorEventLoop()
+            _thread = threading.Thread(target=loop.run_forever, name="asyncrdzv", daemon=True)
+            _thread.start()
+            _loop = loop
+        return _loop
+
+
+async def _wind_down() -> None:
+    for closers in (users, connections):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_SECONDS):
+                await asyncio.gather(*(close() for close in closers), return_exceptions=True)
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others, timeout=_EXIT_SECONDS)
+
+
+# Registered on import, so that it runs after the exit handlers of whoever imports us.
+@atexit.register
+def _stop() -> None:
+    global _unusable
+    if _loop is None or _thread is None or _unusable:
+        return
+    done = submit(_wind_down())
+    _unusable = "asyncrdzv has shut down, because the interpreter is exiting"
+    with contextlib.suppress(KeyboardInterrupt):
+        done.result()
+        _loop.call_soon_threadsafe(_loop.stop)
+        _thread.join()
+        _loop.close()
+
+
+def _after_fork() -> None:
+    global _unusable
+    if _loop is not None:
+        _unusable = (
+            "this process was forked from one that uses asyncrdzv, and gRPC does not survive a "
+            "fork; start it with multiprocessing's 'spawn' method"
+        )
+
+
+os.register_at_fork(after_in_child=_after_fork)
