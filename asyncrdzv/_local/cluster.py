@@ -1,0 +1,152 @@
+"""`LocalEtcd`: which members to start, with which flags."""
+
+import asyncio
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+
+from asyncrdzv._local.binary import find_etcd
+from asyncrdzv._local.guard import Guard
+from asyncrdzv._local.member import POLL_SECONDS, START_SECONDS, LocalMember
+from asyncrdzv._time import Deadline
+from asyncrdzv.errors import ConfigError, RendezvousError
+
+MAX_MEMBERS = 9
+
+
+@attrs.frozen
+class Options:
+    """What `asyncrdzv serve` and the tests may choose beyond `LocalEtcd`'s arguments."""
+
+    host: str = "127.0.0.1"
+    port: int = 0
+    data_dir: Path | None = None
+    tls: bool = False
+    flags: Callable[[int], Sequence[str]] = lambda index: ()
+
+
+class LocalEtcd:
+    """A private etcd on loopback, for tests, notebooks and one machine.
+
+    Use it in `with` or `async with`, or call `start()` and `stop()`. It has its own ports and
+    temporary folder, and ends with this process, even after SIGKILL.
+
+    The program is `ASYNCRDZV_ETCD`, else `etcd` on PATH, else, with the extra `[local]`,
+    conda-forge's build, which is downloaded once into the user's cache.
+
+    Args:
+        members: How many servers form the cluster, from 1 to 9. Three survive the loss of one.
+    """
+
+    def __init__(self, *, members: int = 1) -> None:
+        if type(members) is not int or not 1 <= members <= MAX_MEMBERS:
+            raise ConfigError(
+                f"members must be a whole number from 1 to {MAX_MEMBERS}, not {members!r}"
+            )
+        self._size = members
+        self._options = Options()
+        self._guard: Guard | None = None
+        self._members: tuple[LocalMember, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<LocalEtcd {self.url if self._members else 'not running'}>"
+
+    @property
+    def members(self) -> tuple[LocalMember, ...]:
+        """Its servers, each with `url`, `pid`, `kill()`, `pause()`, `resume()` and `restart()`."""
+        if not self._members:
+            raise RendezvousError("this LocalEtcd is not running; call start(), or use `with`")
+        return self._members
+
+    @property
+    def url(self) -> str:
+        """The URL that names every member, such as `etcd://127.0.0.1:40123`."""
+        first, *others = (member.url for member in self.members)
+        return ",".join([first, *(url.partition("://")[2] for url in others)])
+
+    def start(self) -> Self:
+        """Start it empty, unless it runs already, and return it once it serves clients."""
+        with closing(self._starting(find_etcd())) as steps:
+            for _ in steps:
+                time.sleep(POLL_SECONDS)
+        return self
+
+    def stop(self) -> None:
+        """End every member and delete its data. Does nothing if it is not running."""
+        if self._guard:
+            self._guard.close()
+        self._guard, self._members = None, ()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        program = await asyncio.to_thread(find_etcd)
+        with closing(self._starting(program)) as steps:
+            for _ in steps:
+                await asyncio.sleep(POLL_SECONDS)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def _starting(self, program: str) -> Generator[None, None, None]:
+        """Start the members, yielding until they serve. An error or `close()` undoes it."""
+        if self._guard:
+            return
+        try:
+            guard = self._guard = Guard()
+            self._members = tuple(self._launch(guard, program, i) for i in range(self._size))
+            deadline = Deadline(START_SECONDS)
+            while not all(member._started(deadline) for member in self._members):
+                yield
+        except BaseException:
+            self.stop()
+            raise
+
+    def _launch(self, guard: Guard, program: str, index: int) -> LocalMember:
+        options = self._options
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        address = f"{host}:{options.port or guard.reserve_port()}"
+        secure = "s" if options.tls else ""
+        name = f"member{index}"
+        # Peers talk through Unix sockets in the private folder; etcd wants a port in the name.
+        peers = {f"member{i}": f"unix://member{i}:0" for i in range(self._size)}
+        # A lone member has no rival, so a short election only makes it start sooner.
+        heartbeat_ms = 10 if self._size == 1 else 100
+        command = [
+            program,
+            f"--name={name}",
+            f"--data-dir={(options.data_dir or Path()) / name}",
+            f"--listen-client-urls=http{secure}://{address}",
+            f"--advertise-client-urls=http{secure}://{address}",
+            f"--listen-peer-urls={peers[name]}",
+            f"--initial-advertise-peer-urls={peers[name]}",
+            "--initial-cluster=" + ",".join(f"{peer}={url}" for peer, url in peers.items()),
+            f"--heartbeat-interval={heartbeat_ms}",
+            f"--election-timeout={10 * heartbeat_ms}",
+            "--pre-vote=true",  # A member that was starved or paused does not unseat the leader.
+            "--auto-compaction-mode=periodic",
+            "--auto-compaction-retention=5m",
+            "--enable-grpc-gateway=false",
+            "--logger=zap",
+            *options.flags(index),
+        ]
+        return LocalMember(guard, name, f"etcd{secure}://{address}", command, self._has_quorum)
+
+    def _has_quorum(self) -> bool:
+        return 2 * sum(member._running for member in self._members) > self._size
+
+
+def custom_etcd(*, members: int = 1, **options: Any) -> LocalEtcd:
+    """A `LocalEtcd`, not yet started, with the given `Options`."""
+    etcd = LocalEtcd(members=members)
+    etcd._options = Options(**options)
+    return etcd
