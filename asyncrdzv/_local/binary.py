@@ -56,6 +56,6 @@ def _cached() -> str:
         )
         if not target.exists():
             raise RendezvousError(
-                f"could not install etcd from {CHANNEL}: {done.stderr.strip()}. {_REMEDY}"
+                f"could not install etcd from {CHANNEL}: {done.stderr.strip()}\n{_REMEDY}"
             )
     return str(target)
