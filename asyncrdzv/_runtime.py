@@ -26,6 +26,9 @@ log = logging.getLogger("asyncrdzv")
 users: set[Callable[[], Awaitable[None]]] = set()
 connections: set[Callable[[], Awaitable[None]]] = set()
 
+#: What to end last of all, with or without a loop: the etcd servers of this process.
+servers: set[Callable[[], None]] = set()
+
 _EXIT_SECONDS = 2.0
 
 _lock = threading.RLock()
@@ -122,7 +125,13 @@ async def _wind_down() -> None:
             await asyncio.wait(others, timeout=_EXIT_SECONDS)
 
 
-# Registered on import, so that it runs after the exit handlers of whoever imports us.
+# Exit handlers run last in, first out: whoever imported us, then `_stop`, then this.
+@atexit.register
+def _stop_servers() -> None:
+    for stop in list(servers):
+        stop()
+
+
 @atexit.register
 def _stop() -> None:
     global _unusable

@@ -57,17 +57,24 @@ NEVER = Deadline()
 
 
 class Signal:
-    """Wakes the tasks that wait for some state to change. It holds no state itself."""
+    """Wakes the tasks that wait for some state to change."""
 
     def __init__(self) -> None:
+        #: How many notices there have been.
+        self.count = 0
         self._waiters: set[asyncio.Future[None]] = set()
 
     def notify(self) -> None:
+        self.count += 1
         for waiter in self._waiters:
             _wake(waiter)
 
     async def until(
-        self, holds: Callable[[], object], deadline: Deadline = NEVER, *, also: "Signal | None" = None
+        self,
+        holds: Callable[[], object],
+        deadline: Deadline = NEVER,
+        *,
+        also: "Signal | None" = None,
     ) -> bool:
         """Wait for `holds`, asking it after each notice. False if the deadline came first."""
         loop = asyncio.get_running_loop()

@@ -1,0 +1,32 @@
+"""etcd v3 for the background loop: URLs, requests that retry, leases, and watches that resume."""
+
+import os
+
+# With gRPC's fork handlers on, forked DataLoader workers crash. gRPC reads this on import.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+from asyncrdzv._etcd.connection import Connection, UnansweredError, connect
+from asyncrdzv._etcd.failures import CompactedError, LeaseGoneError
+from asyncrdzv._etcd.lease import Lease, keep_alive, revoke
+from asyncrdzv._etcd.ops import KeyValue, Reply, Span
+from asyncrdzv._etcd.url import Url, local_address, parse_url
+from asyncrdzv._etcd.watch import Update, Watch
+
+__all__ = [
+    "CompactedError",
+    "Connection",
+    "KeyValue",
+    "Lease",
+    "LeaseGoneError",
+    "Reply",
+    "Span",
+    "UnansweredError",
+    "Update",
+    "Url",
+    "Watch",
+    "connect",
+    "keep_alive",
+    "local_address",
+    "parse_url",
+    "revoke",
+]

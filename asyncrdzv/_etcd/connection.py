@@ -1,0 +1,229 @@
+"""Requests to a cluster: failover, login and retries, on a connection that a process shares."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import re
+import socket
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from aetcd import rpc
+
+from asyncrdzv import _runtime
+from asyncrdzv._etcd import tls
+from asyncrdzv._etcd.failures import Busy, Setback, Silence, TokenExpired, Unwell
+from asyncrdzv._etcd.link import Link
+from asyncrdzv._etcd.ops import Compare, Op, Reply
+from asyncrdzv._etcd.url import Cluster, Endpoint, route_source
+from asyncrdzv._runtime import log
+from asyncrdzv._time import NEVER, Deadline
+from asyncrdzv.errors import ConfigError, EtcdConnectionError, RendezvousError
+
+T = TypeVar("T")
+Metadata = tuple[tuple[str, str], ...]
+
+#: Makes a member that is cut off from its leader fail, where it would keep a silent watch open.
+NEEDS_LEADER: Metadata = (("hasleader", "true"),)
+
+#: One try gets the time left to its deadline, within these bounds.
+_SHORTEST_TRY, LONGEST_TRY = 2.0, 5.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+_IDLE_SECONDS = 10.0
+
+_pool: dict[Cluster, "Connection"] = {}
+
+
+class UnansweredError(EtcdConnectionError):
+    """The deadline passed after a try that etcd may have carried out."""
+
+
+def connect(cluster: Cluster) -> "Connection":
+    """The process's connection to `cluster`. It opens on use and closes when idle."""
+    return _pool.get(cluster) or _pool.setdefault(cluster, Connection(cluster))
+
+
+class Connection:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        # Nodes spread over the members.
+        order = random.Random().sample(cluster.endpoints, len(cluster.endpoints))
+        self._endpoints = itertools.cycle(order)
+        self._link: Link | None = None
+        self._users = 0
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._login: Metadata | None = None
+        self._login_lock = asyncio.Lock()
+        self._forget_history()
+
+    def _forget_history(self) -> None:
+        self._proven = False
+        self._failures = 0
+        self._down_since = 0.0
+        self._mistake: str | None = None
+
+    async def txn(
+        self,
+        compares: Iterable[Compare],
+        then: Iterable[Op],
+        otherwise: Iterable[Op] = (),
+        *,
+        deadline: Deadline,
+        on_doubt: Callable[[], None] | None = None,
+    ) -> Reply:
+        """Run a transaction. It may be sent again, so its compares must make that harmless."""
+        request = rpc.TxnRequest(compare=compares, success=then, failure=otherwise)
+        return Reply(await self.unary(lambda link: link.kv.Txn, request, deadline, on_doubt))
+
+    async def read(self, *gets: Op, deadline: Deadline) -> Reply:
+        return await self.txn((), gets, deadline=deadline)
+
+    def unary(
+        self,
+        method: Callable[[Link], Any],
+        request: object,
+        deadline: Deadline,
+        on_doubt: Callable[[], None] | None = None,
+    ) -> Awaitable[Any]:
+        async def attempt(link: Link) -> Any:
+            patience = min(max(deadline.remaining, _SHORTEST_TRY), LONGEST_TRY)
+            metadata = await self.metadata(link)
+            with link.calling(method(link), request, timeout=patience, metadata=metadata) as call:
+                return await call
+
+        return self.retry(attempt, deadline, on_doubt)
+
+    async def retry(
+        self,
+        attempt: Callable[[Link], Awaitable[T]],
+        deadline: Deadline = NEVER,
+        on_doubt: Callable[[], None] | None = None,
+    ) -> T:
+        """Try until etcd answers. Even a zero deadline gets a whole try, or a lap of quick ones."""
+        delivered = False
+        with self._in_use():
+            for tries in itertools.count():
+                link = self._link = self._link or Link(self.cluster, next(self._endpoints))
+                answers, login = link.answers, self._login
+                try:
+                    result = await attempt(link)
+                except Setback as setback:
+                    if setback.delivered and on_doubt:
+                        on_doubt()
+                    delivered |= setback.delivered
+                    if isinstance(setback, TokenExpired):
+                        self.forget_login(login)
+                    elif not isinstance(setback, Silence) or link.answers == answers:
+                        await self._note_failure(link, setback)
+                    quick = not isinstance(setback, Silence) and tries <= len(
+                        self.cluster.endpoints
+                    )
+                    if deadline.passed and not quick:
+                        raise (UnansweredError if delivered else EtcdConnectionError)(
+                            f"no answer from etcd at {self.cluster} in {deadline.seconds:g} s "
+                            f"({_gist(setback)}); check that it runs there, and has a quorum"
+                        ) from None
+                    await asyncio.sleep(min(self._pause(tries), deadline.remaining))
+                else:
+                    self.note_answer(link)
+                    return result
+        raise AssertionError("unreachable")
+
+    async def metadata(self, link: Link) -> Metadata:
+        """What each call carries; logs in first if need be."""
+        if self.cluster.user is None:
+            return NEEDS_LEADER
+        async with self._login_lock:
+            if self._login is None:
+                self._login = NEEDS_LEADER + await self._authenticate(link)
+            return self._login
+
+    def forget_login(self, login: Metadata | None) -> None:
+        if self._login is login:
+            self._login = None
+
+    def note_answer(self, link: Link) -> None:
+        link.answers += 1
+        if self._failures and link is self._link:
+            waited = time.monotonic() - self._down_since
+            log.info("connected to etcd at %s after %.1f s", link.endpoint, waited)
+            self._failures = 0
+        self._proven = True
+
+    async def local_address(self) -> str | None:
+        """This machine's address on its route to etcd."""
+        endpoints: tuple[Endpoint, ...] = self.cluster.endpoints
+        return route_source(endpoints, socket.AI_NUMERICHOST) or await asyncio.to_thread(
+            route_source, endpoints
+        )
+
+    async def _authenticate(self, link: Link) -> Metadata:
+        request = rpc.AuthenticateRequest(name=self.cluster.user, password=self.cluster.password)
+        try:
+            with link.calling(link.auth.Authenticate, request, timeout=LONGEST_TRY) as call:
+                return (("token", (await call).token),)
+        except RendezvousError as error:
+            if "authentication is not enabled" not in str(error):
+                raise
+            return ()
+
+    async def _note_failure(self, link: Link, setback: Setback) -> None:
+        """Move on to the next member, unless another caller has."""
+        if link is self._link and not isinstance(setback, Busy):
+            if not self._failures:
+                self._down_since = time.monotonic()
+                log.warning(
+                    "cannot reach etcd at %s (%s); trying again", link.endpoint, _gist(setback)
+                )
+            self._failures += 1
+            if len(self.cluster.endpoints) > 1 or not isinstance(setback, Unwell):
+                self._link = None
+                link.close()
+            if not self._proven and not isinstance(setback, Silence | Unwell):
+                cause = await tls.diagnose(self.cluster, link.endpoint)
+                self._mistake = f"etcd at {link.endpoint} {cause}" if cause else self._mistake
+        if self._mistake and not self._proven and self._failures >= len(self.cluster.endpoints):
+            raise ConfigError(self._mistake) from None
+
+    def _pause(self, tries: int) -> float:
+        """Each member gets a try at once; further laps slow down."""
+        laps = tries // len(self.cluster.endpoints)
+        return min(_FIRST_PAUSE * laps, _LONGEST_PAUSE) * random.uniform(0.5, 1)
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users and (self._failures or not self._proven):
+                self._forget_history()  # The next caller deserves its own warning and diagnosis.
+            self._last_used = time.monotonic()
+            if self._idle_timer is None:
+                _runtime.connections.add(self._close)
+                self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        if self._users or time.monotonic() - self._last_used < _IDLE_SECONDS:
+            loop = asyncio.get_running_loop()
+            self._idle_timer = loop.call_later(_IDLE_SECONDS, self._close_if_idle)
+        else:
+            self._drop()
+
+    def _drop(self) -> asyncio.Task[None] | None:
+        _runtime.connections.discard(self._close)
+        link, self._link, self._idle_timer, self._login = self._link, None, None, None
+        self._forget_history()
+        return link.close() if link else None
+
+    async def _close(self) -> None:
+        if closing := self._drop():
+            await closing
+
+
+def _gist(setback: Setback) -> str:
+    """gRPC's details wrap the cause in several layers of context."""
+    return re.split(r"Failed to connect to remote host: |last error: \w+: ", str(setback))[-1]

@@ -1,0 +1,114 @@
+"""Sorts etcd's and gRPC's failures into those to retry and those to tell the user about."""
+
+import grpc
+
+from asyncrdzv._etcd.url import Cluster
+from asyncrdzv.errors import ConfigError, RendezvousError
+
+
+class LeaseGoneError(RendezvousError):
+    """The request named a lease that etcd no longer has."""
+
+
+class LeaseExistsError(RendezvousError):
+    """An earlier try of this grant had landed."""
+
+
+class CompactedError(RendezvousError):
+    """The request named a revision that etcd no longer has."""
+
+
+class Setback(Exception):
+    """One try failed, and another may work."""
+
+    #: Whether etcd may have carried the request out all the same.
+    delivered = True
+
+
+class Unreachable(Setback):
+    """No connection was made, so nothing was sent."""
+
+    delivered = False
+
+
+class Silence(Setback):
+    """No answer came in time."""
+
+
+class Unwell(Setback):
+    """The member answered, but cannot serve: it has no leader, say."""
+
+
+class Busy(Setback):
+    """The cluster works, and asks for another try."""
+
+
+class TokenExpired(Setback):
+    delivered = False
+
+
+# gRPC's status codes are too coarse, and differ between etcd's releases; its texts do not.
+_BY_TEXT: dict[str, type[Exception]] = {
+    "requested lease not found": LeaseGoneError,
+    "lease already exists": LeaseExistsError,
+    "required revision has been compacted": CompactedError,
+    "failed to connect to all addresses": Unreachable,
+    "errors resolving": Unreachable,
+    "DNS resolution failed": Unreachable,
+    "leader changed": Busy,
+    "too many requests": Busy,
+    "invalid auth token": TokenExpired,
+    "revision of auth store is old": TokenExpired,
+    "revision in header is old": TokenExpired,
+}
+_REMEDIES: dict[str, tuple[type[RendezvousError], str]] = {
+    "authentication failed": (
+        ConfigError,
+        "refused the password of user {user!r}; check the user in the URL, and the password "
+        "there or in ASYNCRDZV_PASSWORD",
+    ),
+    "user name is empty": (
+        ConfigError,
+        "wants a login; put user@ before the host in the URL, and set ASYNCRDZV_PASSWORD",
+    ),
+    "permission denied": (
+        ConfigError,
+        "denied permission; give the user a role with readwrite on the URL's prefix, or put the "
+        "prefix that it has in the URL",
+    ),
+    "database space exceeded": (
+        RendezvousError,
+        "is full; run etcdctl compact, defrag and alarm disarm, and start etcd with "
+        "--auto-compaction-retention or a larger --quota-backend-bytes",
+    ),
+    "request is too large": (
+        ConfigError,
+        "refused a request as too large; leave its --max-request-bytes at 1.5 MiB or more",
+    ),
+    "too many operations": (
+        ConfigError,
+        "refused a transaction as too long; leave its --max-txn-ops at 128 or more",
+    ),
+}
+_PASSING = {
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.UNKNOWN,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.CANCELLED,
+}
+
+
+def classify(cluster: Cluster, code: grpc.StatusCode | None, details: str) -> Exception:
+    for text, kind in _BY_TEXT.items():
+        if text in details:
+            return kind(details)
+    for text, (error, remedy) in _REMEDIES.items():
+        if text in details:
+            return error(f"etcd at {cluster} {remedy.format(user=cluster.user)}")
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return Silence("no answer in time")
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return ConfigError(f"the server at {cluster} does not speak etcd's v3 API; check the port")
+    if code is None or code in _PASSING:
+        return Unwell(details) if details.startswith("etcdserver:") else Setback(details)
+    return RendezvousError(f"etcd at {cluster} refused a request: {details}")

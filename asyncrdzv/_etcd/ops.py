@@ -1,0 +1,144 @@
+"""The parts of a transaction, and its reply. Every KV request of ours is one transaction."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from aetcd import rpc
+
+Op: TypeAlias = Any
+Compare: TypeAlias = Any
+
+_EQUAL, _GREATER, _LESS = rpc.Compare.EQUAL, rpc.Compare.GREATER, rpc.Compare.LESS
+
+
+class KeyValue(Protocol):
+    key: bytes
+    value: bytes
+    lease: int
+    version: int
+    create_revision: int
+    mod_revision: int
+
+
+class Found(Protocol):
+    """The result of one `get`."""
+
+    kvs: Sequence[KeyValue]
+    count: int
+
+
+class Span(NamedTuple):
+    """The keys from `start` up to `end`, or the one key `start`."""
+
+    start: bytes
+    end: bytes = b""
+
+    @classmethod
+    def under(cls, prefix: bytes) -> "Span":
+        return cls(prefix, prefix[:-1] + bytes([prefix[-1] + 1]))
+
+
+class Reply:
+    """What a transaction did: each `get` and each nested `when` that it reached, in order."""
+
+    __slots__ = ("found", "nested", "revision", "succeeded")
+
+    def __init__(self, response: Any) -> None:
+        self.revision: int = response.header.revision
+        self.succeeded: bool = response.succeeded
+        self.found: list[Found] = []
+        self.nested: list[bool] = []
+        self._collect(response)
+
+    def _collect(self, response: Any) -> None:
+        for each in response.responses:
+            kind = each.WhichOneof("response")
+            if kind == "response_range":
+                self.found.append(each.response_range)
+            elif kind == "response_txn":
+                self.nested.append(each.response_txn.succeeded)
+                self._collect(each.response_txn)
+
+    def by_key(self) -> dict[bytes, KeyValue]:
+        return {kv.key: kv for found in self.found for kv in found.kvs}
+
+
+def _span(where: bytes | Span) -> Span:
+    return Span(where) if isinstance(where, bytes) else where
+
+
+def get(where: bytes | Span, *, oldest_first: int = False, **options: int) -> Op:
+    """`options` are those of etcd's range: `revision`, `limit`, `keys_only`, `count_only`."""
+    start, end = _span(where)
+    if oldest_first:
+        options.update(sort_target=rpc.RangeRequest.CREATE, sort_order=rpc.RangeRequest.ASCEND)
+    return rpc.RequestOp(request_range=rpc.RangeRequest(key=start, range_end=end, **options))
+
+
+def put(key: bytes, value: bytes, lease: int) -> Op:
+    return rpc.RequestOp(request_put=rpc.PutRequest(key=key, value=value, lease=lease))
+
+
+def delete(where: bytes | Span) -> Op:
+    start, end = _span(where)
+    return rpc.RequestOp(request_delete_range=rpc.DeleteRangeRequest(key=start, range_end=end))
+
+
+def when(compares: Iterable[Compare], then: Iterable[Op], otherwise: Iterable[Op] = ()) -> Op:
+    """A nested transaction. Its compares see the state from before the outermost one."""
+    nested = rpc.TxnRequest(compare=compares, success=then, failure=otherwise)
+    return rpc.RequestOp(request_txn=nested)
+
+
+def size(parts: Iterable[Op]) -> int:
+    return sum(part.ByteSize() for part in parts)
+
+
+def _compare(where: bytes | Span, target: int, result: int, **operand: int | bytes) -> Compare:
+    start, end = _span(where)
+    return rpc.Compare(key=start, range_end=end, target=target, result=result, **operand)
+
+
+def absent(where: bytes | Span) -> Compare:
+    return created_at(where, 0)
+
+
+def exists(key: bytes) -> Compare:
+    return _compare(key, rpc.Compare.CREATE, _GREATER, create_revision=0)
+
+
+def created_at(where: bytes | Span, revision: int) -> Compare:
+    return _compare(where, rpc.Compare.CREATE, _EQUAL, create_revision=revision)
+
+
+def written_at(key: bytes, revision: int) -> Compare:
+    """The key was last written at `revision`; 0 says that it is absent."""
+    return _compare(key, rpc.Compare.MOD, _EQUAL, mod_revision=revision)
+
+
+def unwritten_since(where: Span, revision: int) -> Compare:
+    """No key that is there now was written after `revision`. Blind to deletions."""
+    return _compare(where, rpc.Compare.MOD, _LESS, mod_revision=revision + 1)
+
+
+def written_times(key: bytes, count: int) -> Compare:
+    return _compare(key, rpc.Compare.VERSION, _EQUAL, version=count)
+
+
+def held_by(key: bytes, lease: int) -> Compare:
+    return _compare(key, rpc.Compare.LEASE, _EQUAL, lease=lease)
+
+
+def value_is(key: bytes, value: bytes) -> Compare:
+    return _compare(key, rpc.Compare.VALUE, _EQUAL, value=value)
+
+
+def value_above(key: bytes, value: bytes) -> Compare:
+    """The key exists, and its value sorts after `value`."""
+    return _compare(key, rpc.Compare.VALUE, _GREATER, value=value)
+
+
+def pin(gets: Iterable[Op], revision: int) -> None:
+    """Make these reads see the keys as they were at `revision`."""
+    for each in gets:
+        each.request_range.revision = revision

@@ -1,0 +1,87 @@
+"""The names of keys in etcd."""
+
+import re
+from urllib.parse import unquote
+
+from asyncrdzv.errors import ConfigError
+
+MAX_ID_BYTES = 1024
+
+_CONTROL = r"\x00-\x1f\x7f"
+_IN_ID = re.compile(rf"[%/{_CONTROL}]")
+_IN_STORE_KEY = re.compile(rf"[%#{_CONTROL}]")
+
+
+def checked_id(name: str, text: str) -> str:
+    """Check a name that a user gave. Ids are compared exactly, so none is tidied up."""
+    if not isinstance(text, str) or not text.strip():
+        raise ConfigError(f"{name} must be a string that is not empty or blank, not {text!r}")
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise ConfigError(f"{name} must be valid Unicode, and {text[:50]!r} is not") from None
+    if size > MAX_ID_BYTES:
+        raise ConfigError(f"{name} may have {MAX_ID_BYTES:,} bytes, and this has {size:,}")
+    return text
+
+
+def _percent(match: re.Match[str]) -> str:
+    return f"%{ord(match[0]):02X}"
+
+
+def escape_id(text: str) -> bytes:
+    """Text as one segment of a path. It stays readable, and no id is under another's prefix."""
+    return _IN_ID.sub(_percent, text).encode()
+
+
+def escape_store_key(text: str) -> bytes:
+    """A store's key, which keeps its slashes and ends at a '#'."""
+    return _IN_STORE_KEY.sub(_percent, text).encode(errors="surrogateescape")
+
+
+def unescape(segment: bytes) -> str:
+    return unquote(segment.decode(errors="surrogateescape"))
+
+
+def jobs_root(prefix: str) -> bytes:
+    return f"{prefix}/v1/jobs/".encode()
+
+
+def store_root(prefix: str, name: str) -> bytes:
+    return f"{prefix}/v1/stores/".encode() + escape_id(name) + b"/"
+
+
+class JobKeys:
+    """One job's keys.
+
+    `evicted/`, `left/`, `linger` and `members/` sort next to each other, so one watch shows the
+    coordinator a departure and its reason in order. `control/` comes just before them.
+    """
+
+    def __init__(self, prefix: str, run_id: str) -> None:
+        self.root = root = jobs_root(prefix) + escape_id(run_id) + b"/"
+        self.control = root + b"control/"
+        self.run = self.control + b"run"
+        self.coordinator = self.control + b"coordinator"
+        self.round = self.control + b"round"
+        self.change = self.control + b"change"
+        self.finished = self.control + b"finished"
+        self.ousted = self.control + b"ousted"
+        self.evictions = root + b"evicted/"
+        self.leavers = root + b"left/"
+        self.linger = root + b"linger"
+        self.members = root + b"members/"
+        self.after_members = root + b"members0"
+        self.rounds = root + b"rounds/"
+
+    def member(self, node_id: str) -> bytes:
+        return self.members + escape_id(node_id)
+
+    def evicted(self, registration: int) -> bytes:
+        return self.evictions + b"%x" % registration
+
+    def left(self, registration: int) -> bytes:
+        return self.leavers + b"%x" % registration
+
+    def round_root(self, number: int) -> bytes:
+        return self.rounds + b"%d/" % number

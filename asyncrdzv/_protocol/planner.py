@@ -1,0 +1,177 @@
+"""The coordinator's decisions. Events and expired timers go in, one action at a time comes out.
+
+Nothing here is remembered that a new coordinator could not list from etcd, timers apart. Each
+event costs O(1); only building an action looks at all members.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Literal
+
+from attrs import frozen
+
+from asyncrdzv._protocol import ranks
+from asyncrdzv._protocol.records import (
+    Cause,
+    Changes,
+    Member,
+    Reason,
+    Round,
+    Settings,
+    State,
+    advances,
+)
+
+Timer = Literal["last_call", "straggler"]
+
+#: Every member receives a cause, so it names only the first few nodes.
+_NAMED = 8
+
+
+@frozen
+class Commit:
+    round: Round
+
+
+@frozen
+class Announce:
+    changes: Changes
+
+
+@frozen
+class LeaveOut:
+    stragglers: tuple[Member, ...]
+
+
+Action = Commit | Announce | LeaveOut
+
+
+class Planner:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.round = Round(0, ())
+        self.changes = Changes(0)
+        self.finished = False
+        #: Every live registration. Each is also in exactly one of the three groups below.
+        self.members: dict[int, Member] = {}
+        #: On the roster, and still at work in the round.
+        self.running: dict[int, Member] = {}
+        #: On the roster, and waiting for the next round.
+        self.rejoined: dict[int, Member] = {}
+        #: Not on the roster.
+        self.newcomers: dict[int, Member] = {}
+        self._unannounced: dict[State, tuple[Reason, list[Member]]] = {}
+        self._rises = 0
+        self._straggler_waits = 0
+        self._expired: dict[Timer, int] = {}
+
+    @property
+    def token(self) -> int:
+        return self.changes.token
+
+    # Inputs
+
+    def adopt(self, round: Round, changes: Changes) -> None:
+        """Take `round` as the present one: a commit has succeeded, or a list has shown it."""
+        self.round, self.changes = round, changes
+        self._unannounced.clear()
+        self.running, self.rejoined, self.newcomers = {}, {}, {}
+        for member in self.members.values():
+            self._group_of(member)[member.registration] = member
+        self._straggler_waits += 1
+
+    def announced(self, changes: Changes) -> None:
+        self.changes = changes
+
+    def put(self, member: Member) -> None:
+        """A node has registered, or has given up its round."""
+        count, waiting = len(self.members), self._half_waits()
+        self._remove(member.registration)
+        self.members[member.registration] = member
+        self._group_of(member)[member.registration] = member
+        if len(self.members) > count:
+            self._rises += 1
+        if member.registration in self.rejoined:
+            self._note("broken", "rejoined", member)
+        self._straggler_waits += self._half_waits() and not waiting
+
+    def replace(self, old: Member, new: Member) -> None:
+        """One registration has taken another's id, so the count has not risen."""
+        rises = self._rises
+        self.gone(old, "evicted")
+        self.put(new)
+        self._rises = rises
+
+    def gone(self, member: Member, reason: Reason, *, in_good_order: bool = False) -> None:
+        waiting = self._half_waits()
+        self._remove(member.registration)
+        if member.registration in self.round.ranks:
+            self._note("outdated" if in_good_order else "broken", reason, member)
+        self._straggler_waits += self._half_waits() and not waiting
+
+    def expire(self, timer: Timer, generation: int) -> None:
+        self._expired[timer] = generation
+
+    # Outputs
+
+    def timers(self) -> dict[Timer, int]:
+        """The timers that should be running. One starts over when its generation changes."""
+        wanted: dict[Timer, int] = {"last_call": self._rises}
+        if self._half_waits():
+            wanted["straggler"] = self._straggler_waits
+        return {name: each for name, each in wanted.items() if self._expired.get(name) != each}
+
+    def decide(self) -> Action | None:
+        size = self.settings.usable(len(self.members))
+        gathered = size == self.settings.max_nodes or "last_call" not in self.timers()
+        open_ = not self.finished
+        ready = not self.running and size >= self.settings.min_nodes
+        if open_ and ready and (self.rejoined or gathered):
+            return Commit(self._next_round(size))
+        if causes := self._new_causes():
+            return Announce(Changes(self.token, self.changes.causes + causes))
+        grows = self.running and size > len(self.round.seats)
+        if open_ and grows and gathered and self.changes.state == "current":
+            cause = self._cause("outdated", "arrived", self.newcomers.values())
+            return Announce(Changes(self.token, (cause,)))
+        if open_ and self._half_waits() and "straggler" not in self.timers():
+            return LeaveOut(tuple(self.running.values()))
+        return None
+
+    def _group_of(self, member: Member) -> dict[int, Member]:
+        if member.registration not in self.round.ranks:
+            return self.newcomers
+        return self.rejoined if member.gave_up >= self.token else self.running
+
+    def _remove(self, registration: int) -> None:
+        for group in (self.members, self.running, self.rejoined, self.newcomers):
+            group.pop(registration, None)
+
+    def _half_waits(self) -> bool:
+        """Whether at least half of the roster's live members wait for the rest."""
+        return 0 < len(self.running) <= len(self.rejoined)
+
+    def _note(self, state: State, reason: Reason, member: Member) -> None:
+        first, members = self._unannounced.setdefault(state, (reason, []))
+        if first == "rejoined" and reason != first:
+            # A survivor can notice a death, and rejoin, before etcd does. The death is the cause.
+            self._unannounced[state] = (reason, [member])
+        elif first == reason and len(members) < _NAMED:
+            members.append(member)
+
+    def _new_causes(self) -> tuple[Cause, ...]:
+        causes, reached = [], self.changes.state
+        for state, (reason, members) in self._unannounced.items():
+            if advances(reached, state):
+                causes.append(self._cause(state, reason, members))
+                reached = state
+        return tuple(causes)
+
+    def _cause(self, state: State, reason: Reason, members: Iterable[Member]) -> Cause:
+        named = itertools.islice(members, _NAMED)
+        return Cause(state, reason, tuple((m, self.round.ranks.get(m.registration)) for m in named))
+
+    def _next_round(self, size: int) -> Round:
+        survivors = {self.round.ranks[each]: member for each, member in self.rejoined.items()}
+        roster = ranks.assign(survivors, self.newcomers.values(), size)
+        return Round(self.round.number + 1, tuple(member.seat for member in roster))

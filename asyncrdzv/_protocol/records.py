@@ -1,0 +1,245 @@
+"""The JSON records in etcd. A reader ignores fields that it does not know.
+
+A registration is one life of a node in a run. Its id is that of its lease, written in hex.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
+
+from attrs import field, frozen
+
+from asyncrdzv.errors import RendezvousError
+
+T = TypeVar("T")
+
+FORMAT = 1
+
+State = Literal["current", "outdated", "broken", "over"]
+Reason = Literal["died", "left", "arrived", "rejoined", "evicted", "finished"]
+STATES: tuple[State, ...] = get_args(State)
+
+
+def advances(old: State, new: State) -> bool:
+    return STATES.index(new) > STATES.index(old)
+
+
+class DamagedError(RendezvousError):
+    """A value in etcd is not one that this release can read."""
+
+
+def encode(fields: object) -> bytes:
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def decode(load: Callable[[Any], T], key: bytes, value: bytes) -> T:
+    name = key.decode(errors="replace")
+    try:
+        fields = json.loads(value)
+        if (version := fields.get("format", FORMAT)) > FORMAT:
+            raise DamagedError(
+                f"{name!r} in etcd has format {version}, and this asyncrdzv reads format {FORMAT}; "
+                "upgrade asyncrdzv on this node, or use another run_id"
+            )
+        return load(fields)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise DamagedError(
+            f"{name!r} in etcd is damaged, or another program wrote it; delete it with etcdctl, "
+            "run `asyncrdzv reset --force`, or use another prefix"
+        ) from None
+
+
+def _checked(value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(value)
+    return value
+
+
+def _one_of(value: T, choices: tuple[T, ...]) -> T:
+    return choices[choices.index(value)]
+
+
+@frozen
+class Settings:
+    """`control/run`: what all nodes of a run share. The key's create revision names the run."""
+
+    min_nodes: int
+    max_nodes: int
+    node_unit: int = 1
+
+    def usable(self, count: int) -> int:
+        """The largest world that `count` nodes allow, whether or not it reaches `min_nodes`."""
+        return min(count - count % self.node_unit, self.max_nodes)
+
+    def dump(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "min_nodes": self.min_nodes,
+            "max_nodes": self.max_nodes,
+            "node_unit": self.node_unit,
+        }
+
+    @classmethod
+    def load(cls, fields: Any) -> Self:
+        numbers = [_checked(fields[name], int) for name in ("min_nodes", "max_nodes", "node_unit")]
+        if min(numbers) < 1:
+            raise ValueError(numbers)
+        return cls(*numbers)
+
+
+@frozen
+class Member:
+    """`members/<node_id>`, and `control/coordinator`: one registration."""
+
+    node_id: str
+    registration: int
+    host: str = ""
+    meta: Mapping[str, str] = field(factory=dict, hash=False)
+    lifeline: str = ""
+    #: The fencing token of the last round that it has given up.
+    gave_up: int = 0
+
+    @property
+    def seat(self) -> "Seat":
+        return Seat(self.node_id, self.registration, self.lifeline)
+
+    def dump(self) -> dict[str, Any]:
+        return {
+            "node_id": self.node_id,
+            "registration": f"{self.registration:x}",
+            "host": self.host,
+            "meta": dict(self.meta),
+            "lifeline": self.lifeline,
+            "gave_up": self.gave_up,
+        }
+
+    @classmethod
+    def load(cls, fields: Any) -> Self:
+        return cls(
+            _checked(fields["node_id"], str),
+            int(fields["registration"], 16),
+            _checked(fields["host"], str),
+            {name: _checked(text, str) for name, text in fields["meta"].items()},
+            _checked(fields["lifeline"], str),
+            _checked(fields["gave_up"], int),
+        )
+
+
+class Seat(NamedTuple):
+    """One line of a roster. Every member receives all of them, so it holds little."""
+
+    node_id: str
+    registration: int
+    lifeline: str = ""
+
+    def dump(self) -> list[str]:
+        return [self.node_id, f"{self.registration:x}", self.lifeline]
+
+
+@frozen(eq=False)
+class Round:
+    """`control/round`: the roster in rank order. The key's revision is the fencing token."""
+
+    number: int
+    seats: tuple[Seat, ...]
+
+    @functools.cached_property
+    def ranks(self) -> dict[int, int]:
+        """By registration."""
+        return {seat.registration: rank for rank, seat in enumerate(self.seats)}
+
+    def dump(self) -> dict[str, Any]:
+        return {"number": self.number, "roster": [seat.dump() for seat in self.seats]}
+
+    @classmethod
+    def load(cls, fields: Any) -> Self:
+        seats = (
+            Seat(_checked(line[0], str), int(line[1], 16), _checked(line[2], str))
+            for line in fields["roster"]
+        )
+        return cls(_checked(fields["number"], int), tuple(seats))
+
+
+@functools.lru_cache(maxsize=8)
+def decode_round(key: bytes, value: bytes) -> Round:
+    """Nodes of one process share the one large record."""
+    return decode(Round.load, key, value)
+
+
+@frozen
+class Cause:
+    """Why a round reached `state`. `nodes` pairs each of the first few with its rank."""
+
+    state: State
+    reason: Reason
+    nodes: tuple[tuple[Member, int | None], ...] = ()
+
+    def dump(self) -> dict[str, Any]:
+        nodes = [member.dump() | {"rank": rank} for member, rank in self.nodes]
+        return {"state": self.state, "reason": self.reason, "nodes": nodes}
+
+    @classmethod
+    def load(cls, fields: Any) -> Self:
+        return cls(
+            _one_of(fields["state"], STATES),
+            _one_of(fields["reason"], get_args(Reason)),
+            tuple((Member.load(node), node["rank"]) for node in fields["nodes"]),
+        )
+
+
+@frozen
+class Changes:
+    """`control/change`: one cause for each state that the round with `token` has reached."""
+
+    token: int
+    causes: tuple[Cause, ...] = ()
+
+    @property
+    def state(self) -> State:
+        return self.causes[-1].state if self.causes else "current"
+
+    def dump(self) -> dict[str, Any]:
+        return {"token": self.token, "causes": [cause.dump() for cause in self.causes]}
+
+    @classmethod
+    def load(cls, fields: Any) -> Self:
+        return cls(_checked(fields["token"], int), tuple(map(Cause.load, fields["causes"])))
+
+
+How = Literal["left", "straggled", "evicted", "replaced", "reset"]
+
+
+@frozen
+class Departure:
+    """`left/<registration>` and `evicted/<registration>`: why a member's key was deleted."""
+
+    how: How
+    registration: int
+    #: The round that it left in good order, or 0.
+    token: int = 0
+
+    def dump(self) -> dict[str, Any]:
+        return {"how": self.how, "registration": f"{self.registration:x}", "token": self.token}
+
+    @classmethod
+    def load(cls, fields: Any) -> Self:
+        how = _one_of(fields["how"], get_args(How))
+        return cls(how, int(fields["registration"], 16), _checked(fields["token"], int))
+
+
+@frozen
+class Ousted:
+    """`control/ousted`: tells the nodes last removed, who watch nothing else, that they were."""
+
+    how: How
+    #: Empty for a reset, which removes everyone.
+    registrations: tuple[int, ...] = ()
+
+    def dump(self) -> dict[str, Any]:
+        return {"how": self.how, "registrations": [f"{each:x}" for each in self.registrations]}
+
+    @classmethod
+    def load(cls, fields: Any) -> Self:
+        registrations = tuple(int(each, 16) for each in fields["registrations"])
+        return cls(_one_of(fields["how"], get_args(How)), registrations)

@@ -1,0 +1,83 @@
+"""The rendezvous without `await`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Self
+
+from asyncrdzv import _runtime
+from asyncrdzv._rendezvous.membership import Membership, RoundFacts
+from asyncrdzv._rendezvous.rendezvous import Rendezvous
+from asyncrdzv._runtime import blocking
+from asyncrdzv._store import BlockingStore
+from asyncrdzv.errors import RendezvousError
+
+P = ParamSpec("P")
+
+
+class BlockingMembership(RoundFacts):
+    """`Membership` without `await`."""
+
+    def __init__(self, membership: Membership) -> None:
+        self._async = membership
+        self._tenure = membership._tenure
+        self._store = BlockingStore._wrap(membership.store)
+
+    @property
+    def store(self) -> BlockingStore:
+        """The round's own store."""
+        return self._store
+
+    changed = blocking(Membership.changed)
+    nodes = blocking(Membership.nodes)
+    barrier = blocking(Membership.barrier)
+    all_gather = blocking(Membership.all_gather)
+
+
+def _same_arguments(
+    init: Callable[Concatenate[Any, P], None],
+) -> Callable[Concatenate[Any, P], None]:
+    @functools.wraps(init)
+    def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self._async = Rendezvous(*args, **kwargs)  # type: ignore[arg-type]
+
+    return twin
+
+
+class BlockingRendezvous:
+    """`Rendezvous` without `await`, with the same arguments. Ctrl-C ends any call at once."""
+
+    _async: Rendezvous
+    __init__ = _same_arguments(Rendezvous.__init__)
+
+    @property
+    def run_id(self) -> str:
+        """The job's name."""
+        return self._async.run_id
+
+    @property
+    def node_id(self) -> str:
+        """This node's name."""
+        return self._async.node_id
+
+    def __repr__(self) -> str:
+        return f"<BlockingRendezvous {self._async._label}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _runtime.block(self._async._exit(error))
+
+    def join(self) -> BlockingMembership:
+        """Give up the present round, if any, and wait for the next. Interrupting this leaves."""
+        try:
+            tenure = _runtime.block(self._async._node.join())
+            return BlockingMembership(self._async._membership(tenure))
+        except RendezvousError:
+            raise
+        except BaseException:
+            _runtime.block(self._async._hurry_away(clean=True))
+            raise
+
+    leave = blocking(Rendezvous.leave)
+    finish = blocking(Rendezvous.finish)

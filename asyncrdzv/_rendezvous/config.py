@@ -1,0 +1,114 @@
+"""A node's arguments, checked before anything is sent."""
+
+import secrets
+import socket
+from collections.abc import Mapping
+from numbers import Integral
+
+from attrs import frozen
+
+from asyncrdzv._protocol.keys import checked_id
+from asyncrdzv._protocol.records import Seat, Settings, encode
+from asyncrdzv._time import Duration, seconds
+from asyncrdzv.errors import ConfigError
+
+MAX_NODES = 16_384
+MAX_META_BYTES = 4096
+_MAX_ROSTER_BYTES = 1_500_000  # etcd takes 1.5 MiB in a request.
+_LEASE_TTLS = 2, 86_400  # etcd raises a smaller one without a word.
+
+
+@frozen(kw_only=True)
+class Config:
+    """Durations are in seconds, and may be infinite."""
+
+    settings: Settings
+    last_call: float
+    lease_ttl: float
+    straggler_timeout: float
+    join_timeout: float
+    store_timeout: float
+    node_id: str
+    host: str
+    meta: Mapping[str, str]
+    #: 0 for any port, `None` for no lifeline.
+    lifeline_port: int | None
+
+
+def checked_settings(min_nodes: int, max_nodes: int | None, node_unit: int) -> Settings:
+    low = _count("min_nodes", min_nodes)
+    high = low if max_nodes is None else _count("max_nodes", max_nodes)
+    unit = _count("node_unit", node_unit)
+    if low > high:
+        raise ConfigError(f"min_nodes ({low}) is above max_nodes ({high})")
+    if low % unit or high % unit:
+        raise ConfigError(
+            f"min_nodes ({low}) and max_nodes ({high}) must be multiples of node_unit ({unit})"
+        )
+    return Settings(low, high, unit)
+
+
+def _count(name: str, value: object) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not 0 < int(value) <= MAX_NODES
+    ):
+        raise ConfigError(f"{name} must be an integer from 1 to {MAX_NODES:,}, not {value!r}")
+    return int(value)
+
+
+def checked_ttl(value: Duration) -> float:
+    ttl, (least, most) = seconds("lease_ttl", value), _LEASE_TTLS
+    if not least <= ttl <= most:
+        raise ConfigError(
+            f"lease_ttl must be from {least} s, the least that etcd grants, to {most:,} s, "
+            f"not {ttl:g}"
+        )
+    return ttl
+
+
+def checked_names(node_id: str | None, host: str | None) -> tuple[str, str]:
+    host = socket.gethostname() if host is None else checked_id("host", host)
+    if node_id is None:
+        node_id = f"{socket.gethostname().partition('.')[0][:24]}-{secrets.token_hex(6)}"
+    return checked_id("node_id", node_id), host
+
+
+def checked_meta(meta: Mapping[str, str] | None) -> dict[str, str]:
+    if meta is None:
+        return {}
+    if not isinstance(meta, Mapping) or not all(
+        isinstance(text, str) for pair in meta.items() for text in pair
+    ):
+        raise ConfigError("meta must map strings to strings; convert other values with str()")
+    try:
+        size = len(encode(dict(meta)))
+    except UnicodeEncodeError:
+        raise ConfigError("meta must be valid Unicode") from None
+    if size > MAX_META_BYTES:
+        raise ConfigError(
+            f"meta may have {MAX_META_BYTES:,} bytes as JSON, and this has {size:,}; share more "
+            "through the store"
+        )
+    return dict(meta)
+
+
+def checked_port(lifeline: bool | int) -> int | None:
+    if isinstance(lifeline, bool):
+        return 0 if lifeline else None
+    if not isinstance(lifeline, int) or not 0 < lifeline < 65536:
+        raise ConfigError(
+            f"lifeline must be True, False or a port from 1 to 65535, not {lifeline!r}"
+        )
+    return lifeline
+
+
+def check_fits_roster(seat: Seat, settings: Settings) -> None:
+    """If each node keeps to its share, every roster fits in one request."""
+    excess = len(encode(seat.dump())) + 1 - _MAX_ROSTER_BYTES // settings.max_nodes
+    if excess > 0:
+        raise ConfigError(
+            f"with max_nodes={settings.max_nodes}, this node_id is {excess} bytes too long for the "
+            "roster to fit in one etcd request; shorten it, or lower max_nodes"
+        )

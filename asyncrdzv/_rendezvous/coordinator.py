@@ -1,0 +1,200 @@
+"""Drives the planner: feeds it the members' watch and the clock, and carries out its actions."""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+
+from asyncrdzv import _runtime
+from asyncrdzv._etcd import KeyValue, Lease, Reply, Span, Watch, keep_alive, ops
+from asyncrdzv._etcd.ops import Compare, Op
+from asyncrdzv._protocol.planner import Action, Announce, Commit, LeaveOut, Timer
+from asyncrdzv._protocol.records import DamagedError, Departure, Member, Ousted
+from asyncrdzv._protocol.view import View
+from asyncrdzv._rendezvous.config import Config
+from asyncrdzv._rendezvous.lifeline import Watcher
+from asyncrdzv._rendezvous.reports import some
+from asyncrdzv._rendezvous.site import Site, put
+from asyncrdzv._runtime import log
+from asyncrdzv._time import NEVER, Deadline, Signal
+from asyncrdzv.errors import RendezvousError
+
+#: The run's keys outlive its last coordinator by this long, plus two of a node's leases.
+RUN_TTL = 120
+_STRAGGLERS_AT_ONCE = 100
+_MOST_GUARDED = 256
+#: Most first rounds form sooner than this, and need no lifelines before they do.
+_GUARD_DELAY = 0.25
+_RETRY_SECONDS = 5
+
+
+class _Overtaken(Exception):
+    """etcd is not as it was listed."""
+
+
+class Coordinator:
+    def __init__(
+        self,
+        site: Site,
+        config: Config,
+        key: KeyValue,
+        run: KeyValue,
+        watcher: Watcher,
+        known: Sequence[Member],
+    ) -> None:
+        self._site = site
+        self._config = config
+        self._watcher = watcher
+        self._known = known
+        self._in_office = ops.created_at(key.key, key.create_revision)
+        self._office = key.create_revision
+        self._run = run
+        # A run's key is written twice: by its first node, on its own lease, and then moved.
+        self._new_lease = Lease(RUN_TTL + 2 * config.lease_ttl) if run.version == 1 else None
+        self._run_lease = self._new_lease.id if self._new_lease else run.lease
+        self._signal = Signal()
+        self._timers: dict[Timer, tuple[int, Deadline]] = {}
+        self._guard_from = Deadline(_GUARD_DELAY)
+
+    async def lead(self) -> None:
+        """Plan until cancelled or deposed. Errors stop no job: they are logged and outlasted."""
+        site = self._site
+        fresh = self._new_lease is not None
+        renewing = _runtime.spawn(
+            keep_alive(site.connection, self._run_lease, RUN_TTL, fresh=fresh)
+        )
+        try:
+            while True:
+                try:
+                    with Watch(
+                        site.connection, site.comings_and_goings, self._signal.notify
+                    ) as watch:
+                        if self._new_lease:
+                            await self._new_lease.grant(site.connection, NEVER)
+                        return await self._follow(watch)
+                except RendezvousError as error:
+                    log.error("%s cannot regroup for now: %s", site, error)
+                    await asyncio.sleep(_RETRY_SECONDS)
+        finally:
+            renewing.cancel()
+            self._watcher.watch("coordinator", ())
+
+    async def _follow(self, watch: Watch) -> None:
+        await self._signal.until(lambda: watch.news)
+        watch.take()
+        while view := await self._list(watch):
+            try:
+                while True:
+                    await self._step(view, watch)
+            except _Overtaken:
+                self._known = [*self._known[:1], *view.planner.members.values()]
+
+    async def _list(self, watch: Watch) -> View | None:
+        site, keys = self._site, self._site.keys
+        reply = await site.connection.read(ops.get(site.overview), deadline=NEVER)
+        watch.listed(reply.revision)
+        listed = reply.by_key()
+        office, run = listed.get(keys.coordinator), listed.get(keys.run)
+        if not office or not run or office.create_revision != self._office:
+            return None
+        if run.version > 1:
+            self._new_lease = None
+        self._finished = site.same(keys.finished, listed)
+        self._change_revision = listed[keys.change].mod_revision if keys.change in listed else 0
+        self._timers.clear()
+        return View(keys, listed, self._report, self._known)
+
+    def _report(self, damage: DamagedError) -> None:
+        log.warning("%s: skipping a key: %s", self._site, damage)
+
+    async def _step(self, view: View, watch: Watch) -> None:
+        updates = watch.take()
+        if updates is None:
+            raise _Overtaken
+        for kv, deleted in updates:
+            view.delete(kv.key) if deleted else view.put(kv)
+        soonest = self._run_timers(view)
+        if action := view.planner.decide():
+            await self._carry_out(action, view, watch)
+        elif self._new_lease:
+            await self._write(view, [])
+        else:
+            if view.planner.round.number or self._guard_from.passed:
+                waiting = itertools.islice(view.planner.newcomers.values(), _MOST_GUARDED)
+                self._watcher.watch("coordinator", (member.seat for member in waiting))
+            else:
+                soonest = min(soonest, self._guard_from, key=lambda each: each.remaining)
+            await self._signal.until(lambda: watch.news, soonest)
+
+    def _run_timers(self, view: View) -> Deadline:
+        """Start and expire the planner's timers, and return the next to expire."""
+        lengths = {"last_call": self._config.last_call, "straggler": self._config.straggler_timeout}
+        running = {}
+        for timer, generation in view.planner.timers().items():
+            started, deadline = self._timers.get(timer, (None, NEVER))
+            deadline = deadline if started == generation else Deadline(lengths[timer])
+            if deadline.passed:
+                view.planner.expire(timer, generation)
+            else:
+                running[timer] = generation, deadline
+        self._timers = running
+        return min((each for _, each in running.values()), key=lambda d: d.remaining, default=NEVER)
+
+    async def _carry_out(self, action: Action, view: View, watch: Watch) -> None:
+        keys, lease = self._site.keys, self._run_lease
+        match action:
+            case Commit(round):
+                sweep = (ops.delete(Span.under(old)) for old in (keys.rounds, keys.leavers))
+                reply = await self._write(view, [put(keys.round, round, lease), *sweep])
+                view.adopt(round, reply.revision)
+            case Announce(changes):
+                reply = await self._write(view, [put(keys.change, changes, lease)])
+                self._change_revision = reply.revision
+                view.note_changes(changes)
+            case LeaveOut(stragglers):
+                await self._leave_out(stragglers[:_STRAGGLERS_AT_ONCE], view)
+                await self._signal.until(lambda: watch.news)
+
+    async def _leave_out(self, stragglers: Sequence[Member], view: View) -> None:
+        """Delete their keys behind the fence, unless they have just rejoined; then revoke."""
+        keys, lease = self._site.keys, self._run_lease
+        parts = []
+        for member in stragglers:
+            key, departure = (
+                keys.member(member.node_id),
+                Departure("straggled", member.registration),
+            )
+            mark = put(keys.left(member.registration), departure, lease)
+            parts.append(
+                ops.when([ops.written_at(key, view.written[key])], [mark, ops.delete(key)])
+            )
+        notice = Ousted("straggled", tuple(member.registration for member in stragglers))
+        reply = await self._write(view, [*parts, put(keys.ousted, notice, lease)])
+        if out := list(itertools.compress(stragglers, reply.nested)):
+            log.warning(
+                "%s goes on without %s, which did not rejoin within straggler_timeout (%g s)",
+                self._site,
+                some([member.node_id for member in out]),
+                self._config.straggler_timeout,
+            )
+        for member in out:
+            self._site.revoke_soon(member.registration, self._config.lease_ttl)
+
+    def _fence(self, view: View) -> list[Compare]:
+        """Safety rests on these, not on there being one coordinator. They also void repeats."""
+        keys = self._site.keys
+        return [
+            self._in_office,
+            ops.written_at(keys.round, view.planner.token),
+            ops.written_at(keys.change, self._change_revision),
+            ops.created_at(keys.run, self._run.create_revision),
+            self._finished,
+        ]
+
+    async def _write(self, view: View, parts: list[Op]) -> Reply:
+        if self._new_lease:
+            parts = [ops.put(self._run.key, self._run.value, self._run_lease), *parts]
+        reply = await self._site.connection.txn(self._fence(view), parts, deadline=NEVER)
+        if not reply.succeeded:
+            raise _Overtaken
+        self._new_lease = None
+        return reply

@@ -1,0 +1,155 @@
+"""`Rendezvous`: one node's place in one job."""
+
+import asyncio
+import weakref
+from collections.abc import Mapping
+from typing import Self
+
+import anyio
+
+from asyncrdzv import _runtime
+from asyncrdzv._etcd import parse_url
+from asyncrdzv._rendezvous import config
+from asyncrdzv._rendezvous.membership import Membership
+from asyncrdzv._rendezvous.participant import HASTY, PATIENT, Participant
+from asyncrdzv._rendezvous.site import Site
+from asyncrdzv._rendezvous.tenure import Tenure
+from asyncrdzv._runtime import on_loop
+from asyncrdzv._time import Duration, seconds, timeout_seconds
+
+#: How long an interrupted caller waits for its leave, which goes on in the background.
+_INTERRUPTED_SECONDS = 0.5
+
+
+class Rendezvous:
+    """One node's place in one job. Use it with `async with`, or without in a notebook.
+
+    Durations are seconds or `timedelta`, and a timeout may be `None`.
+
+    Args:
+        url: Where etcd is: `etcd://host:2379`.
+        run_id: The job's name.
+        min_nodes: The smallest world.
+        max_nodes: The largest world; `min_nodes` if not given. Further nodes wait as spares.
+        node_unit: Every world's size is a multiple of this.
+        last_call: How long to wait for more nodes after the latest has arrived.
+        lease_ttl: How long a silent node keeps its place; at least 2 s.
+        straggler_timeout: How long to wait for the rest once half the members have rejoined.
+        join_timeout: How long `join` waits. A spare waits for as long as a round runs.
+        store_timeout: How long the store, `barrier` and `all_gather` wait.
+        node_id: This node's name, unique if not given. It replaces a node of the same name.
+        host: This machine's name, if not its own. Newcomers get ranks in order of host. If it is
+            one of the machine's IP addresses, the lifeline listens there.
+        meta: Up to 4 KiB of strings for the other nodes and for observers.
+        lifeline: Whether nodes watch each other over TCP, to notice a dead process at once; or
+            the port on which to listen for that.
+    """
+
+    def __init__(
+        self,
+        /,
+        url: str,
+        *,
+        run_id: str,
+        min_nodes: int,
+        max_nodes: int | None = None,
+        node_unit: int = 1,
+        last_call: Duration = 1.0,
+        lease_ttl: Duration = 10,
+        straggler_timeout: Duration | None = 120,
+        join_timeout: Duration | None = 600,
+        store_timeout: Duration | None = 300,
+        node_id: str | None = None,
+        host: str | None = None,
+        meta: Mapping[str, str] | None = None,
+        lifeline: bool | int = True,
+    ) -> None:
+        node_id, host = config.checked_names(node_id, host)
+        self._node = Participant(
+            Site(parse_url(url), run_id),
+            config.Config(
+                settings=config.checked_settings(min_nodes, max_nodes, node_unit),
+                last_call=seconds("last_call", last_call),
+                lease_ttl=config.checked_ttl(lease_ttl),
+                straggler_timeout=timeout_seconds("straggler_timeout", straggler_timeout),
+                join_timeout=timeout_seconds("join_timeout", join_timeout),
+                store_timeout=timeout_seconds("store_timeout", store_timeout),
+                node_id=node_id,
+                host=host,
+                meta=config.checked_meta(meta),
+                lifeline_port=config.checked_port(lifeline),
+            ),
+        )
+        # Memberships and stores hold this object, and the background loop does not.
+        weakref.finalize(self, _runtime.soon, self._node.leave).atexit = False
+
+    @property
+    def run_id(self) -> str:
+        """The job's name."""
+        return self._node.site.run_id
+
+    @property
+    def node_id(self) -> str:
+        """This node's name."""
+        return self._node.config.node_id
+
+    def __repr__(self) -> str:
+        return f"<Rendezvous {self._label}>"
+
+    @property
+    def _label(self) -> str:
+        return f"of node {self.node_id!r} in {self._node.site} at {self._node.site.url}"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._exit(error)
+
+    async def join(self) -> Membership:
+        """Give up the present round, if any, and wait for the next. Cancelling this leaves.
+
+        Raises:
+            JoinTimeoutError: No round formed in time.
+            JobFinishedError: The run has finished.
+            EvictedError: This node was evicted or replaced.
+            ConfigError: The job runs with other settings, or etcd refused the credentials.
+            EtcdConnectionError: etcd did not answer in time.
+        """
+        try:
+            return self._membership(await _runtime.call(self._node.join()))
+        except asyncio.CancelledError:
+            with anyio.CancelScope(shield=True):
+                await self._hurry_away(clean=True)
+            raise
+
+    @on_loop
+    async def leave(self) -> None:
+        """Go, in good order. The job continues, and this node may join it again."""
+        await self._node.leave(True, PATIENT)
+
+    @on_loop
+    async def finish(self, linger: Duration = 0) -> None:
+        """End the run: `join` raises `JobFinishedError`, and members keep their store.
+
+        Args:
+            linger: For so long, nodes that arrive get that error too, where later ones start a
+                new run. etcd rounds it up to whole seconds, and to at least 2.
+        """
+        await self._node.finish(seconds("linger", linger))
+
+    def _membership(self, tenure: Tenure) -> Membership:
+        return Membership(tenure, self._node.config.store_timeout, self)
+
+    @on_loop
+    async def _exit(self, error: BaseException | None) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            await self.leave()
+        else:
+            await self._hurry_away(clean=False)
+
+    @on_loop
+    async def _hurry_away(self, clean: bool) -> None:
+        leaving = _runtime.spawn(self._node.leave(clean, HASTY))
+        await asyncio.wait([leaving], timeout=_INTERRUPTED_SECONDS)
