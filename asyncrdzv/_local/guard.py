@@ -1,6 +1,5 @@
 """A temporary folder and child processes that end with this process, however it ends."""
 
-import atexit
 import os
 import shutil
 import socket
@@ -106,10 +105,7 @@ class Guard:
             child.poll()  # After a fork: learn that it is not ours, and so never signal or warn.
 
 
-@atexit.register
 def _close_all() -> None:
-    if _open:
-        _runtime._stop()  # Nodes leave while their etcd still answers.
     for guard in list(_open):
         guard.close()
 
@@ -119,4 +115,5 @@ def _after_fork() -> None:
         guard._let_go()
 
 
+_runtime.servers.add(_close_all)
 os.register_at_fork(after_in_child=_after_fork)

@@ -99,12 +99,19 @@ class LocalMember:
     def _started(self, deadline: Deadline) -> bool:
         """Whether it has come as far as it can. Raises if it exited or the deadline has passed."""
         if self._process.poll() is not None:
-            raise self._failure(f"exited with status {self._process.returncode}")
+            raise self._exit()
         if (_SERVING if self._quorum() else _LISTENING) in self._output():
             return True
         if deadline.passed:
             raise self._failure(f"did not start within {deadline.seconds:g} s")
         return False
+
+    def _exit(self) -> RendezvousError:
+        """Wait for it to end, and say why it did."""
+        status = self._process.wait()
+        if status < 0:
+            return RendezvousError(f"{self._command[0]} was ended by signal {-status}")
+        return self._failure(f"exited with status {status}")
 
     def _output(self) -> str:
         try:
