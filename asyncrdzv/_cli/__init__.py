@@ -1,0 +1,5 @@
+"""The `asyncrdzv` command."""
+
+from asyncrdzv._cli.entry import main
+
+__all__ = ["main"]

@@ -1,0 +1,5 @@
+import sys
+
+from asyncrdzv._cli import main
+
+sys.exit(main())

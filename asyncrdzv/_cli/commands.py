@@ -1,0 +1,118 @@
+"""The commands that talk to etcd. Each is named as on the command line."""
+
+import asyncio
+import json
+from argparse import Namespace
+from contextlib import aclosing
+
+import attrs
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from asyncrdzv._cli import views
+from asyncrdzv._cli.arguments import redacted
+from asyncrdzv._etcd import parse_url
+from asyncrdzv._rendezvous import Job, Status, list_jobs
+from asyncrdzv.errors import RendezvousError
+
+
+async def status(args: Namespace) -> None:
+    if args.run_id is None:
+        await _status_of_all(args)
+        return
+    found = await _job(args).status()
+    if found.state == "absent":
+        raise RendezvousError(
+            f"there is no job {args.run_id!r} at {parse_url(args.url)}; "
+            "`asyncrdzv status` lists the jobs"
+        )
+    _report(args, attrs.asdict(found), views.job(found))
+
+
+async def _status_of_all(args: Namespace) -> None:
+    jobs = await list_jobs(args.url, timeout=args.timeout)
+    # One damaged job must not hide the rest.
+    results = await asyncio.gather(*(job.status() for job in jobs), return_exceptions=True)
+    found = [each for each in results if isinstance(each, Status) and each.state != "absent"]
+    errors = [each for each in results if isinstance(each, BaseException)]
+    if found or not errors:
+        shown = views.jobs(found) if found else f"no jobs at {parse_url(args.url)}"
+        _report(args, [attrs.asdict(each) for each in found], shown)
+    if errors:
+        raise errors[0]
+
+
+async def watch(args: Namespace) -> None:
+    console = _console()
+    table = console.is_terminal and not args.json
+    latest: Status | None = None
+
+    def below() -> RenderableType:
+        return Group("", views.job(latest)) if latest and latest.nodes + latest.spares else ""
+
+    # On a terminal, the job's table stays below the lines that scroll.
+    live = Live(console=console, get_renderable=below, redirect_stdout=False)
+    try:
+        if table:
+            live.start()
+        async with aclosing(_job(args).events()) as events:
+            async for event in events:
+                latest = event.status
+                if args.json:
+                    print(json.dumps(attrs.asdict(event)), flush=True)
+                else:
+                    console.print(views.event(event), soft_wrap=True)
+    finally:
+        live.stop()
+
+
+async def evict(args: Namespace) -> None:
+    await _job(args).evict(args.node_id)
+    done = {"run_id": args.run_id, "evicted": args.node_id}
+    _report(args, done, f"evicted {args.node_id!r} from job {args.run_id!r}")
+
+
+async def finish(args: Namespace) -> None:
+    await _job(args).finish(args.linger)
+    _report(args, {"run_id": args.run_id, "finished": True}, f"finished job {args.run_id!r}")
+
+
+async def reset(args: Namespace) -> None:
+    job = _job(args)
+    # Asked of the list, since the status of a damaged job is an error.
+    known = any(
+        job.run_id == each.run_id for each in await list_jobs(args.url, timeout=args.timeout)
+    )
+    try:
+        await job.reset(force=args.force)
+    except RendezvousError as error:
+        if type(error) is RendezvousError and not args.force:
+            raise RendezvousError(f"{error} (--force)") from None
+        raise
+    name = redacted(repr(args.run_id))
+    said = f"deleted job {name}" if known else f"there is no job {name}, so nothing was deleted"
+    _report(args, {"run_id": args.run_id, "deleted": known}, said)
+
+
+def _job(args: Namespace) -> Job:
+    return Job(args.url, args.run_id, timeout=args.timeout)
+
+
+def _report(args: Namespace, data: object, shown: RenderableType) -> None:
+    if args.json:
+        print(json.dumps(data, indent=2), flush=True)
+    else:
+        _console().print(Text(shown) if isinstance(shown, str) else shown)
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1, which here means a refusal.
+
+
+def _console() -> Console:
+    console = _Console()
+    if not console.is_terminal:
+        console.width = 10_000  # A line for each row, for grep.
+    return console

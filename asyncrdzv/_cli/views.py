@@ -1,0 +1,138 @@
+"""Statuses and events for a terminal. Users' text goes in as `Text`, never as markup."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from asyncrdzv._rendezvous import Event, Node, Status
+from asyncrdzv._rendezvous.reports import some
+
+_STYLES = {
+    **dict.fromkeys(("current", "round"), "green"),
+    **dict.fromkeys(("forming", "outdated", "awaited"), "yellow"),
+    **dict.fromkeys(("broken", "abandoned", "gone", "died", "evicted"), "red"),
+}
+
+
+def jobs(statuses: Iterable[Status]) -> Table:
+    return _table(
+        ("JOB", "STATE", "ROUND", "NODES", "SIZE", "SPARES", "WAITING FOR"),
+        (
+            (
+                _plain(status.run_id),
+                _colored(status.state),
+                str(status.round or "-"),
+                str(len(status.nodes) if status.round else len(status.spares)),
+                _size(status),
+                str(len(status.spares) if status.round else 0),
+                _awaited(status),
+            )
+            for status in statuses
+        ),
+    )
+
+
+def job(status: Status) -> RenderableType:
+    """A few facts, then a row for each node."""
+    facts = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
+    for name, value in {
+        "job": _plain(status.run_id),
+        "state": _colored(status.state) + (f": {status.change}" if status.change else ""),
+        "round": status.round and f"{status.round}, with a world size of {status.world_size}",
+        "size": status.min_nodes and _size(status),
+        "waiting for": _awaited(status),
+    }.items():
+        if value:
+            facts.add_row(name, value if isinstance(value, Text) else Text(str(value)))
+    roles = {
+        **dict.fromkeys(status.nodes, "rejoined" if status.waiting_for else "member"),
+        **dict.fromkeys(status.waiting_for, "awaited"),
+        **dict.fromkeys(status.gone, "gone"),
+        **dict.fromkeys(status.spares, "spare" if status.round else "waiting"),
+    }
+    rows = [
+        (
+            "-" if node.rank is None else str(node.rank),
+            _plain(node.node_id),
+            _plain(node.host),
+            _colored(roles[node]),
+            " ".join(f"{_plain(name)}={_plain(text)}" for name, text in node.meta.items()),
+        )
+        for node in sorted(roles, key=lambda node: (node.rank is None, node.rank))
+    ]
+    if not rows:
+        return facts
+    return Group(facts, "", _table(("RANK", "NODE", "HOST", "STATE", "META"), rows))
+
+
+def event(event: Event) -> Text:
+    clock = time.strftime("%H:%M:%S", time.localtime(event.time))
+    return Text.assemble(
+        (f"{clock}.{int(event.time % 1 * 1000):03}  ", "dim"),
+        (f"{event.kind:<10}", _STYLES.get(event.kind, "")),
+        _node(event.node) if event.node else _happening(event),
+    )
+
+
+def _happening(event: Event) -> str:
+    status = event.status
+    name, ranks = f"job {status.run_id!r}", some([node.node_id for node in status.nodes])
+    match event.kind:
+        case "snapshot" if status.state == "absent":
+            return f"there is no {name} yet"
+        case "snapshot":
+            round = f" in round {status.round}: {ranks}" if status.nodes else ""
+            awaited = _awaited(status)
+            return f"{name} is {status.state}{round}" + (awaited and f"; waiting for {awaited}")
+        case "started":
+            return f"a run of size {_size(status)}"
+        case "round":
+            return f"{status.round}, with a world size of {status.world_size}: {ranks}"
+        case "changed":
+            return f"round {status.round} is {status.state}"
+        case _:
+            return f"the run of {name}"
+
+
+def _node(node: Node) -> str:
+    rank = "" if node.rank is None else f" (rank {node.rank})"
+    return _plain(node.node_id) + rank + (node.host and f" on {_plain(node.host)}")
+
+
+def _size(status: Status) -> str:
+    if status.min_nodes == status.max_nodes:
+        return str(status.min_nodes or "-")
+    steps = f" in steps of {status.node_unit}" if status.node_unit > 1 else ""
+    return f"{status.min_nodes} to {status.max_nodes}{steps}"
+
+
+def _awaited(status: Status) -> str:
+    """What holds up the next round."""
+    if status.state in ("absent", "finished", "abandoned"):
+        return ""
+    parts = []
+    if status.waiting_for:
+        parts.append(f"{some([node.node_id for node in status.waiting_for])} to rejoin")
+    if (lacking := status.min_nodes - len(status.nodes + status.spares)) > 0:
+        parts.append(f"{lacking} more node{'s' * (lacking > 1)}")
+    elif status.state == "forming":
+        parts.append("the last call")
+    return ", and ".join(parts)
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    table = Table(*(Column(name, overflow="fold") for name in head), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    return table
+
+
+def _colored(word: str) -> Text:
+    return Text.assemble((word, _STYLES.get(word, "")))
+
+
+def _plain(text: str) -> str:
+    return text if text.isprintable() else repr(text)
