@@ -1,0 +1,70 @@
+"""What the backend needs of torchrun's agent beyond the `RendezvousHandler` interface.
+
+That interface cannot say that a failure was a peer's fault. Left alone, the agent exits when a
+peer dies while ranks are assigned, and spends a restart when a dead peer takes its workers down.
+So two methods are wrapped, on the one agent that calls us: `_assign_worker_ranks` and
+`_monitor_workers`, both among those that torch documents for agents' subclasses.
+"""
+
+import inspect
+from collections.abc import Callable
+
+from torch.distributed import Store
+from torch.distributed.elastic.agent.server import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerState,
+)
+from torch.distributed.elastic.rendezvous import RendezvousHandler
+
+#: The last agent to reach torch's exit barrier sets this key.
+EXIT_BARRIER_KEY = "torchelastic/agent/terminal_state/last_member"
+
+
+class Agent:
+    """The agent that drives a handler."""
+
+    def __init__(self, agent: SimpleElasticAgent) -> None:
+        self._agent = agent
+        self._assign = agent._assign_worker_ranks
+        self.spec = agent.get_worker_group().spec
+        #: Whether its workers have all ended well.
+        self.succeeded = False
+
+    @classmethod
+    def calling(cls, handler: RendezvousHandler) -> "Agent | None":
+        """The agent up the stack. torch gives a handler no reference to it."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            # Reading the locals of every frame would keep a copy of them alive.
+            if frame.f_code.co_varnames[:1] != ("self",):
+                continue
+            caller = frame.f_locals.get("self")
+            if (
+                isinstance(caller, SimpleElasticAgent)
+                and caller.get_worker_group().spec.rdzv_handler is handler
+            ):
+                return cls(caller)
+        return None
+
+    def assign_ranks(self, store: Store, rank: int, world_size: int) -> None:
+        """Run the agent's exchange now, while it can be retried, and keep its result ready."""
+        workers = self._assign(store, rank, world_size, self.spec)
+        self._agent._assign_worker_ranks = lambda *_, **__: workers
+
+    def watch_workers(self, is_excused: Callable[[], bool]) -> None:
+        """Report failed workers as healthy if `is_excused`, which implies a changed round.
+
+        The agent then asks for `num_nodes_waiting()`, and restarts them for free.
+        """
+        monitor = self._agent._monitor_workers
+
+        def monitor_workers(worker_group: WorkerGroup) -> RunResult:
+            result = monitor(worker_group)
+            self.succeeded = result.state == WorkerState.SUCCEEDED
+            if result.state == WorkerState.FAILED and is_excused():
+                return RunResult(state=WorkerState.HEALTHY)
+            return result
+
+        self._agent._monitor_workers = monitor_workers  # type: ignore[method-assign]
