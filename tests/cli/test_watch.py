@@ -6,6 +6,7 @@ import os
 import pty
 import signal
 
+from asyncrdzv import Rendezvous
 from tests.cli.command import started
 
 
@@ -65,3 +66,14 @@ async def test_a_terminal_also_gets_the_table(nodes, monkeypatch):
         read_until(b"\x1b[?25h")  # The cursor is back.
         assert watch.wait() == 130
         assert b"arrived" in shown
+
+
+async def test_it_reports_an_outage_and_goes_on(etcd):
+    with started("watch", "gpt", "--url", etcd.url) as watch:
+        assert "snapshot" in await line(watch)
+        etcd.members[0].kill()
+        assert "cannot reach etcd" in await asyncio.to_thread(watch.stderr.readline)
+        etcd.members[0].restart()
+        async with Rendezvous(etcd.url, run_id="gpt", min_nodes=1) as node:
+            await node.join()
+        assert [(await line(watch)).split()[1] for _ in range(3)] == ["started", "arrived", "round"]
