@@ -2,12 +2,14 @@
 
 That interface cannot say that a failure was a peer's fault. Left alone, the agent exits when a
 peer dies while ranks are assigned, and spends a restart when a dead peer takes its workers down.
-So two methods are wrapped, on the one agent that calls us: `_assign_worker_ranks` and
-`_monitor_workers`, both among those that torch documents for agents' subclasses.
+So three methods are wrapped, on the one agent that calls us: `_assign_worker_ranks`,
+`_monitor_workers` and `_shutdown`, all among those that torch documents for agents' subclasses.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
+from typing import Any
 
 from torch.distributed import Store
 from torch.distributed.elastic.agent.server import (
@@ -16,6 +18,7 @@ from torch.distributed.elastic.agent.server import (
     WorkerGroup,
     WorkerState,
 )
+from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 #: The last agent to reach torch's exit barrier sets this key.
@@ -68,3 +71,16 @@ class Agent:
             return result
 
         self._agent._monitor_workers = monitor_workers  # type: ignore[method-assign]
+
+    def watch_signals(self, signalled: Callable[[], None]) -> None:
+        """Call `signalled` before the agent passes a signal on to its workers."""
+        stop = self._agent._shutdown
+
+        def shutdown(*args: Any, **kwargs: Any) -> None:
+            try:
+                if isinstance(sys.exception(), SignalException):
+                    signalled()
+            finally:
+                stop(*args, **kwargs)
+
+        self._agent._shutdown = shutdown  # type: ignore[method-assign]

@@ -1,15 +1,23 @@
 """When an agent restarts its workers, and who pays for it: one failure takes down all workers."""
 
+import asyncio
+import contextlib
+
 from asyncrdzv._rendezvous import BlockingMembership
+from asyncrdzv._runtime import block, log
 from asyncrdzv.errors import RendezvousError
 
-#: How long the news of a lost node may trail the failure that it causes. A signalled agent
-#: stops its workers first, and leaves afterwards.
-_GRACE_SECONDS = 1.0
+#: How long the lifeline's news of a dead node may trail the failure that it causes.
+GRACE_SECONDS = 1.0
+#: How much longer the others wait for the first node to act on its failure.
 _VERDICT_SECONDS = 10.0
+#: Twice what torchrun gives workers to end after SIGTERM and then after SIGKILL.
+_STOPPING_SECONDS = 120.0
+_ANNOUNCE_SECONDS = 1.0
 
 _FIRST = "asyncrdzv/failure/first"
 _CHARGED = "asyncrdzv/failure/charged"
+_STOPPING = "asyncrdzv/failure/stopping"
 
 
 def must_regroup(membership: BlockingMembership) -> bool:
@@ -19,19 +27,28 @@ def must_regroup(membership: BlockingMembership) -> bool:
     return membership.state != "current"
 
 
-def is_excused(membership: BlockingMembership, least_nodes: int) -> bool:
+def announce_stop(membership: BlockingMembership) -> None:
+    """Own the failures to come. Leaving now would cut short the workers' last checkpoint."""
+    with contextlib.suppress(RendezvousError, TimeoutError):
+        block(asyncio.wait_for(membership._async.store.set(_STOPPING, b""), _ANNOUNCE_SECONDS))
+
+
+def is_excused(membership: BlockingMembership, least_nodes: int, grace: float) -> bool:
     """Whether this node's workers failed through no fault of their own.
 
-    If nothing else has changed the round, the first node to report a failure pays. The others
-    pay too if the job cannot spare it (it has fewer than `least_nodes`): a script with a bug
-    then ends on all nodes at once, and none is left to wait for the rest.
+    If nothing else changes the round within `grace`, the first node to report a failure pays. The
+    others pay too if the job cannot spare it (it has fewer than `least_nodes`): a script with a
+    bug then ends on all nodes at once, and none is left to wait for the rest.
     """
     if membership.world_size == 1:
         return False
     store, me = membership.store, str(membership.rank).encode()
     try:
         first = store.compare_set(_FIRST, b"", me) == me
-        membership.changed(_GRACE_SECONDS if first else _VERDICT_SECONDS)
+        change = membership.changed(grace if first else grace + _VERDICT_SECONDS)
+        if change is None and store.check([_STOPPING]):
+            log.warning("workers failed because another node is stopping; waiting for it to leave")
+            membership.changed(_STOPPING_SECONDS)
         if not must_regroup(membership):
             store.set(_CHARGED, me)
             return False

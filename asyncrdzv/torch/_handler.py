@@ -72,9 +72,8 @@ class Handler(RendezvousHandler):
 
         url = conf.url or self._start_etcd()
         try:
-            parsed = parse_url(url)
-            self._etcd_host = parsed.cluster.endpoints[0].host
-            self._address = parameters.local_addr or local_address(parsed) or socket.gethostname()
+            self._url = parse_url(url)
+            self._address = parameters.local_addr or local_address(self._url)
             self._rendezvous = BlockingRendezvous(
                 url,
                 run_id=parameters.run_id,
@@ -89,7 +88,7 @@ class Handler(RendezvousHandler):
             log.warning(
                 "no --rdzv-id was given, so this node will join any other job on %s that has none; "
                 "give each job its own id",
-                parsed,
+                self._url,
             )
         # After a signal, torchrun exits without calling shutdown().
         atexit.register(self._close, min(conf.close_timeout, _SIGNALLED_SECONDS))
@@ -155,16 +154,24 @@ class Handler(RendezvousHandler):
             return
         _follow_torchrun_log_level()
         low, high = self._parameters.min_nodes, self._parameters.max_nodes
-        least = low + self._conf.options.get("node_unit", 1)
-        agent.watch_workers(
-            lambda: self._membership is not None and _blame.is_excused(self._membership, least)
-        )
+        agent.watch_workers(self._is_excused)
+        agent.watch_signals(self._announce_stop)
         if low < high and agent.spec.max_restarts == 0:
             log.warning(
                 "this job is elastic, but --max-restarts is 0: this node will regroup when others "
                 "come or go, but will exit at the first failure of its own workers; raise "
                 "--max-restarts to have them restarted"
             )
+
+    def _is_excused(self) -> bool:
+        config = self._rendezvous._async._node.config
+        least_nodes = config.settings.min_nodes + config.settings.node_unit
+        grace = _blame.GRACE_SECONDS + (config.lease_ttl if config.lifeline_port is None else 0)
+        return bool(self._membership and _blame.is_excused(self._membership, least_nodes, grace))
+
+    def _announce_stop(self) -> None:
+        if self._membership:
+            _blame.announce_stop(self._membership)
 
     def _join(self) -> BlockingMembership:
         try:
@@ -185,8 +192,10 @@ class Handler(RendezvousHandler):
 
     def _set_up(self, membership: BlockingMembership) -> RendezvousInfo:
         store = EtcdStore.from_membership(membership)
-        self._server = _master.serve(store, self._address) if membership.rank == 0 else None
-        find = functools.partial(_master.find, store, self._address, self._etcd_host)
+        # etcd's name may not have resolved yet when this agent started.
+        address = self._address or local_address(self._url) or socket.gethostname()
+        self._server = _master.serve(store, address) if membership.rank == 0 else None
+        find = functools.partial(_master.find, store, address, self._url.cluster.endpoints[0].host)
         info = _Info(store, membership.rank, membership.world_size, find)
         if self._agent:
             # Once we return, an error from the store would end the agent. A node that is

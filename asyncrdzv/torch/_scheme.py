@@ -69,7 +69,14 @@ def _rendezvous(
     finally:
         # This runs when init_process_group drops the generator, on its way out.
         if group_before is None and (group := dist.group.WORLD):
-            hold.group = weakref.ref(group, lambda _: soon(rendezvous._async.leave))
+            hold.group = weakref.ref(group, lambda _: _release((url, run_id), hold))
+
+
+def _release(key: tuple[str, str], hold: _Hold) -> None:
+    """The group has been collected. This can run in any thread, so it does not block."""
+    soon(hold.rendezvous._async.leave)
+    if _holds.get(key) is hold:
+        _holds.pop(key, None)
 
 
 def _form(rendezvous: BlockingRendezvous, rank: int) -> tuple[BlockingMembership, int]:
