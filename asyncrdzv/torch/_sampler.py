@@ -97,12 +97,16 @@ class ElasticSampler(Sampler[list[int]]):
                 f"a global batch of {smallest} leaves some of the {world_size} ranks without a "
                 "sample; batch_size and the dataset must be at least the world size"
             )
-        if not self._tracked and dist.is_initialized():
-            self._tracked = True
-            log.warning("ElasticSampler keeps its place only in a loop over sampler.track(loader)")
-        order = self._order()
-        spans = self._spans(self.position)
-        return (order[start + rank : end : world_size].tolist() for start, end in spans)
+        order, spans = self._order(), self._spans(self.position)
+
+        def batches() -> Iterator[list[int]]:
+            if not self._tracked and dist.is_initialized():
+                self._tracked = True
+                log.warning("ElasticSampler keeps its place only in a loop over its track(loader)")
+            for start, end in spans:
+                yield order[start + rank : end : world_size].tolist()
+
+        return batches()
 
     def __len__(self) -> int:
         """The steps left in this epoch."""

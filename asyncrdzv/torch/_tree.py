@@ -52,11 +52,11 @@ def dumps(tree: Any) -> bytearray:
 
 def loads(data: bytes | bytearray) -> Any:
     """Unpickle only what torch deems safe, and put GPU tensors on this process's own GPU."""
-    return torch.load(
-        io.BytesIO(data),
-        weights_only=True,
-        map_location=lambda storage, place: storage.cuda() if "cuda" in place else storage,
-    )
+
+    def place(storage: Any, saved_on: str) -> Any:
+        return storage.cuda() if saved_on.startswith("cuda") else storage
+
+    return torch.load(io.BytesIO(data), weights_only=True, map_location=place)
 
 
 def _check(leaf: object, name: str) -> None:

@@ -91,10 +91,11 @@ def test_a_loop_without_track_is_warned_once(caplog):
     sampler = ElasticSampler(range(8), 2)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        assert list(sampler) == list(sampler)
+        tracked = ElasticSampler(range(8), 2)
+        assert list(tracked.track(batch for batch in tracked)) == list(sampler) == list(sampler)
     finally:
         dist.destroy_process_group()
-    assert caplog.text.count("sampler.track(loader)") == 1
+    assert caplog.text.count("track(loader)") == 1
 
 
 @pytest.mark.parametrize(

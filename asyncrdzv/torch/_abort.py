@@ -1,0 +1,79 @@
+"""Ending this process's collectives from outside, when the round cannot go on."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from asyncrdzv import _runtime
+from asyncrdzv._rendezvous import Membership
+
+_LAST_TAG = 2**31 - 1
+_AGAIN_SECONDS = 0.1
+# gloo raises plain RuntimeErrors, and torch passes on only the text of some of NCCL's.
+_TRANSPORT = re.compile(r"gloo/transport/|pair closure|connectFullMesh|NCCL communicator was abort")
+
+
+def is_transport_error(error: BaseException) -> bool:
+    """Whether a collective failed for want of a peer, and not for a mistake in its arguments."""
+    return isinstance(error, dist.DistBackendError | dist.DistNetworkError) or (
+        isinstance(error, RuntimeError) and _TRANSPORT.search(str(error)) is not None
+    )
+
+
+def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
+    return "nccl" in dist.get_backend_config(group)
+
+
+def abort_collectives() -> None:
+    """Make the running and later collectives of every group fail. Any thread may call it."""
+    # torch has no public list of the groups that `new_group` made.
+    for group, backends in reversed(list(dist.distributed_c10d._world.pg_backend_config.items())):
+        if "cpu:gloo" in backends and group.size() > 1:
+            _close_gloo(group)
+        if "nccl" in backends:
+            group.abort()
+
+
+def _close_gloo(group: dist.ProcessGroup) -> None:
+    # gloo ignores abort(). But when any receive times out, it closes all that group's connections
+    # and fails what waits on them. So we touch no socket, and cannot take another's for gloo's.
+    # It has a set of connections for each interface, and picks one by the tag.
+    for interface in range(os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
+        with contextlib.suppress(RuntimeError):
+            receive = group.recv_anysource([torch.empty(1, device="cpu")], _LAST_TAG - interface)
+            receive.wait(timedelta(milliseconds=1))
+
+
+@contextlib.contextmanager
+def abort_when_broken(membership: Membership, *, on_rejoin: bool) -> Iterator[futures.Future[None]]:
+    """Abort the collectives if the round breaks. The future is done once that has begun."""
+    aborted: futures.Future[None] = futures.Future()
+    ended: futures.Future[None] = futures.Future()
+    broken = _runtime.submit(membership._broken())
+
+    def watch() -> None:
+        futures.wait([broken, ended], return_when=futures.FIRST_COMPLETED)  # type: ignore[misc]
+        if ended.done() or broken.cancelled():
+            return
+        if broken.result().reason == "rejoined" and not on_rejoin:
+            return
+        aborted.set_result(None)
+        while not ended.done():  # Again and again, for a group that was still being made.
+            abort_collectives()
+            futures.wait([ended], _AGAIN_SECONDS)
+
+    watcher = threading.Thread(target=watch, name="asyncrdzv-abort", daemon=True)
+    watcher.start()
+    try:
+        yield aborted
+    finally:
+        ended.set_result(None)
+        broken.cancel()
+        watcher.join()

@@ -1,0 +1,154 @@
+"""torch's default process group, for the length of one round."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from asyncrdzv import _runtime
+from asyncrdzv._rendezvous import BlockingMembership, Membership
+from asyncrdzv._store.layout import Text
+from asyncrdzv._time import Duration, seconds
+from asyncrdzv.errors import ConfigError, StaleRoundError
+from asyncrdzv.torch._abort import (
+    abort_collectives,
+    abort_when_broken,
+    is_transport_error,
+    uses_nccl,
+)
+from asyncrdzv.torch._store import EtcdStore
+
+_uses: weakref.WeakKeyDictionary[Membership, int] = weakref.WeakKeyDictionary()
+
+
+class _CollectiveError(StaleRoundError, RuntimeError):
+    """A collective failed. It is a RuntimeError too, as the one that torch raised was."""
+
+
+class _GroupStore(EtcdStore):
+    """Lets gloo wait long for its peers' addresses, though its timeout to connect is short."""
+
+    starting = True
+
+    def wait(self, keys: Iterable[Text], timeout: Duration | None = None) -> None:
+        super().wait(keys, None if self.starting else timeout)
+
+
+@contextlib.contextmanager
+def process_group(
+    membership: Membership | BlockingMembership,
+    backend: str | None = None,
+    timeout: Duration | None = None,
+) -> Iterator[dist.ProcessGroup]:
+    """Make torch's default process group for this round, and destroy it at the end.
+
+    Every rank must enter it. If a member dies, the collectives of this group and of those made
+    from it end at once on every rank.
+
+    Args:
+        membership: What `join()` returned.
+        backend: As for `init_process_group`.
+        timeout: For the start, and for each collective. By default 30 minutes.
+
+    Raises:
+        StaleRoundError: A rank has gone, or a collective failed. Join again.
+    """
+    if isinstance(membership, BlockingMembership):
+        membership = membership._async
+    if not isinstance(membership, Membership):
+        raise ConfigError(
+            f"process_group takes what join() returns, not a {type(membership).__name__}"
+        )
+    # A rank that joins again may just be done before the others, whose collectives will still end.
+    with open_group(membership, backend, group_timeout(timeout), abort_on_rejoin=False):
+        assert dist.group.WORLD is not None
+        yield dist.group.WORLD
+
+
+def group_timeout(timeout: Duration | None) -> timedelta:
+    if timeout is None:
+        return dist.constants.default_pg_timeout
+    if seconds("timeout", timeout) < 0.001:
+        raise ConfigError(f"timeout must be at least a millisecond, not {timeout!r}")
+    return timedelta(seconds=seconds("timeout", timeout))
+
+
+def clean_backend(backend: str | None) -> str | None:
+    """Check that a default group with `backend` can be made now."""
+    if dist.is_initialized():
+        raise ConfigError(
+            "this process already has a default process group; remove the init_process_group "
+            "call, or destroy that group first"
+        )
+    if backend is None:
+        return None
+    backend = str(backend).replace(" ", "").lower()
+    for name in (part.rpartition(":")[2] for part in backend.split(",")):
+        if not dist.is_backend_available(name):
+            raise ConfigError(f"this torch has no backend {name!r}; 'gloo' works everywhere")
+    return backend
+
+
+@contextlib.contextmanager
+def open_group(
+    membership: Membership, backend: str | None, timeout: timedelta, *, abort_on_rejoin: bool
+) -> Iterator[Future[None]]:
+    """`process_group`, with a future that is done once the collectives are being aborted."""
+    backend = clean_backend(backend)
+    excepthook = sys.excepthook
+    aborted: Future[None] = Future()
+    store = _GroupStore.from_membership(membership)
+    try:
+        _start(membership, store, backend, timeout)
+        with abort_when_broken(membership, on_rejoin=abort_on_rejoin) as aborted:
+            yield aborted
+    except BaseException as error:
+        # An aborted NCCL collective returns garbage, which may lead to any error at all.
+        lost = is_transport_error(error) or (
+            isinstance(error, Exception) and aborted.done() and uses_nccl()
+        )
+        # Destroying is not enough to free the peers: a live DDP object keeps the connections.
+        abort_collectives()
+        if lost:
+            raise _CollectiveError(
+                f"a collective of round {membership.round} failed, most likely because a member "
+                f"died or hung; call join() for the next round. torch said: {error}"
+            ) from error
+        raise
+    finally:
+        sys.excepthook = excepthook  # Each init wraps it once more, with that round's rank.
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        store.close()
+
+
+def _start(
+    membership: Membership, store: _GroupStore, backend: str | None, timeout: timedelta
+) -> None:
+    _runtime.block(membership.barrier("asyncrdzv/process_group", timeout=timeout))
+    use = _uses[membership] = _uses.get(membership, 0) + 1
+    store.set_timeout(timeout)
+    try:
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore(f"asyncrdzv/process_group/{use}", store),
+            rank=membership.rank,
+            world_size=membership.world_size,
+            # Nothing can interrupt gloo while it waits, five times this long, for a connection
+            # from a peer that has just died.
+            timeout=min(timeout, timedelta(seconds=2 + membership.world_size / 20)),
+        )
+    except BaseException:
+        if not dist.is_initialized():
+            # torch has counted the failed group, and would look for the next under other keys
+            # than its peers. Only destroying a default group resets the count.
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        raise
+    store.starting = False
+    group = dist.group.WORLD
+    assert group is not None
+    group.set_timeout(timeout)
