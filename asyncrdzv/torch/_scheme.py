@@ -74,7 +74,7 @@ def _rendezvous(
 
 def _release(key: tuple[str, str], hold: _Hold) -> None:
     """The group has been collected. This can run in any thread, so it does not block."""
-    soon(hold.rendezvous._async.leave)
+    soon(hold.rendezvous._async._node.leave)
     if _holds.get(key) is hold:
         _holds.pop(key, None)
 

@@ -49,6 +49,7 @@ def start(zygote, tmp_path, url):
 def results(processes):
     for process in processes:
         assert process.wait() == 0, process.output
+        assert "Traceback" not in process.output
     return [
         [line for line in process.output.splitlines() if line.startswith("rank ")]
         for process in processes
