@@ -66,6 +66,8 @@ class Workers:
             pass
 
     async def stop(self):
+        for reader in self.readers:
+            reader.cancel()
         for process in self.processes.values():
             with contextlib.suppress(ProcessLookupError):
                 process.kill()

@@ -34,11 +34,16 @@ def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
 def abort_collectives() -> None:
     """Make the running and later collectives of every group fail. Any thread may call it."""
     # torch has no public list of the groups that `new_group` made.
-    for group, backends in reversed(list(dist.distributed_c10d._world.pg_backend_config.items())):
-        if "cpu:gloo" in backends and group.size() > 1:
+    groups = list(dist.distributed_c10d._world.pg_backend_config.items())
+    # Aborting one NCCL group waits for the kernels of the others, so all must go at once.
+    aborts = [threading.Thread(target=group.abort) for group, names in groups if "nccl" in names]
+    for abort in aborts:
+        abort.start()
+    for group, names in groups:
+        if "cpu:gloo" in names and group.size() > 1:
             _close_gloo(group)
-        if "nccl" in backends:
-            group.abort()
+    for abort in aborts:
+        abort.join()
 
 
 def _close_gloo(group: dist.ProcessGroup) -> None:

@@ -1,7 +1,6 @@
 """Training that regroups inside the running process."""
 
 import contextlib
-import os
 import traceback
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -96,10 +95,7 @@ class _Run(Generic[T]):
         self._token = 0  # That of the last round that this state was trained in.
         state._save()
         on_gpu = any(tensor.is_cuda for tensor in state._buffers)
-        self._backend = clean_backend(backend) or ("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
-        if "nccl" in self._backend:
-            # At a timeout, abort the communicator and not, as torch would, the whole process.
-            os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+        self._backend = clean_backend(backend, on_gpu=on_gpu)
 
     def until_done(self, linger: float) -> None:
         failures, failed_at = 0, None

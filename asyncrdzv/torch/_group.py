@@ -1,12 +1,14 @@
 """torch's default process group, for the length of one round."""
 
 import contextlib
+import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from asyncrdzv import _runtime
@@ -21,6 +23,14 @@ from asyncrdzv.torch._abort import (
     uses_nccl,
 )
 from asyncrdzv.torch._store import EtcdStore
+
+_NCCL_DEFAULTS = {
+    # After an error, abort the communicator and not the whole process.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    # Do so at once, not after a minute's wait for debug dumps, and do not poll etcd for those.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
 
 _uses: weakref.WeakKeyDictionary[Membership, int] = weakref.WeakKeyDictionary()
 
@@ -51,7 +61,8 @@ def process_group(
 
     Args:
         membership: What `join()` returned.
-        backend: As for `init_process_group`.
+        backend: As for `init_process_group`. By default gloo, with NCCL beside it if there
+            is a GPU.
         timeout: For the start, and for each collective. By default 30 minutes.
 
     Raises:
@@ -63,10 +74,13 @@ def process_group(
         raise ConfigError(
             f"process_group takes what join() returns, not a {type(membership).__name__}"
         )
+    backend = clean_backend(backend, on_gpu=torch.cuda.is_available())
     # A rank that joins again may just be done before the others, whose collectives will still end.
-    with open_group(membership, backend, group_timeout(timeout), abort_on_rejoin=False):
+    with open_group(membership, backend, group_timeout(timeout), abort_on_rejoin=False) as aborted:
         assert dist.group.WORLD is not None
         yield dist.group.WORLD
+        if aborted.done() and uses_nccl():
+            raise StaleRoundError("NCCL was aborted, so the last results may be wrong")
 
 
 def group_timeout(timeout: Duration | None) -> timedelta:
@@ -77,15 +91,15 @@ def group_timeout(timeout: Duration | None) -> timedelta:
     return timedelta(seconds=seconds("timeout", timeout))
 
 
-def clean_backend(backend: str | None) -> str | None:
-    """Check that a default group with `backend` can be made now."""
+def clean_backend(backend: str | None, *, on_gpu: bool) -> str:
+    """Choose the backend, and check that a default group can be made with it now."""
     if dist.is_initialized():
         raise ConfigError(
             "this process already has a default process group; remove the init_process_group "
             "call, or destroy that group first"
         )
     if backend is None:
-        return None
+        return "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
     backend = str(backend).replace(" ", "").lower()
     for name in (part.rpartition(":")[2] for part in backend.split(",")):
         if not dist.is_backend_available(name):
@@ -95,10 +109,12 @@ def clean_backend(backend: str | None) -> str | None:
 
 @contextlib.contextmanager
 def open_group(
-    membership: Membership, backend: str | None, timeout: timedelta, *, abort_on_rejoin: bool
+    membership: Membership, backend: str, timeout: timedelta, *, abort_on_rejoin: bool
 ) -> Iterator[Future[None]]:
     """`process_group`, with a future that is done once the collectives are being aborted."""
-    backend = clean_backend(backend)
+    if "nccl" in backend:
+        for name, value in _NCCL_DEFAULTS.items():
+            os.environ.setdefault(name, value)
     excepthook = sys.excepthook
     aborted: Future[None] = Future()
     store = _GroupStore.from_membership(membership)
@@ -126,9 +142,7 @@ def open_group(
         store.close()
 
 
-def _start(
-    membership: Membership, store: _GroupStore, backend: str | None, timeout: timedelta
-) -> None:
+def _start(membership: Membership, store: _GroupStore, backend: str, timeout: timedelta) -> None:
     _runtime.block(membership.barrier("asyncrdzv/process_group", timeout=timeout))
     use = _uses[membership] = _uses.get(membership, 0) + 1
     store.set_timeout(timeout)

@@ -6,10 +6,13 @@ import os
 import signal
 import traceback
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from asyncrdzv import BlockingRendezvous
+
+Failed = pytest.fail.Exception
 
 PATIENCE = 90
 #: A timeout for collectives that no test waits out: one that needed it would fail first.
@@ -81,5 +84,6 @@ def _run(main, pipe, args, kwargs):
         outcome = main(pipe, *args, **kwargs)
     except BaseException as error:
         error.add_note(traceback.format_exc())
-        outcome = error
+        # pytest's own failures do not survive pickling.
+        outcome = AssertionError(*error.__notes__) if isinstance(error, Failed) else error
     pipe.send(outcome)

@@ -35,7 +35,8 @@ def lose_a_rank(pipe, url, name, blocked_in, fault):
 
     def train(membership, state):
         ddp = DistributedDataParallel(state.model)
-        kept.append(ddp)
+        if blocked_in != "loss":
+            kept.append(ddp)
         group = dist.new_group()
         fork_a_holder_of_all_sockets()
         while state.commits < 4:
@@ -49,6 +50,8 @@ def lose_a_rank(pipe, url, name, blocked_in, fault):
                     total(1, group)
                 elif blocked_in == "recv":
                     dist.recv(torch.zeros(1), membership.rank - 1)
+                elif blocked_in == "loss":  # The old DDP's hooks now wait for a backward pass.
+                    total(ddp(torch.ones(1)).item())
                 elif blocked_in == "commit":
                     state.commit()
             ddp(torch.ones(1)).backward()
@@ -69,6 +72,7 @@ def lose_a_rank(pipe, url, name, blocked_in, fault):
         ("ddp", signal.SIGKILL),
         ("subgroup", signal.SIGKILL),
         ("recv", signal.SIGKILL),
+        ("loss", signal.SIGKILL),
         ("commit", signal.SIGKILL),
         ("ddp", signal.SIGSTOP),
     ],
