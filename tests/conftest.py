@@ -1,8 +1,13 @@
+import asyncio
+import contextlib
 import uuid
 
 import pytest
 
 import asyncrdzv
+from asyncrdzv import _runtime
+from tests.faults.proxy import Proxy
+from tests.support import KEPT, Process
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +32,36 @@ def etcd():
     """An etcd of this test's own, to stop or to read metrics from."""
     with asyncrdzv.LocalEtcd() as private:
         yield private
+
+
+@pytest.fixture
+async def spawn():
+    """Starts node processes, and kills what is left of them."""
+    started = []
+
+    async def start(*args, **options):
+        started.append(await Process.start(*args, **options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        await each.kill()
+
+
+@pytest.fixture
+async def proxy_to():
+    """Starts proxies: `proxy = await proxy_to(url)`, then use `proxy.url`."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda url: stack.enter_async_context(Proxy(url))
+
+
+@pytest.fixture(autouse=True)
+def no_node_outlives_its_test():
+    yield
+    if _runtime.users:
+
+        async def close_all():
+            await asyncio.gather(*(close() for close in list(_runtime.users)))
+
+        _runtime.block(close_all())
+    KEPT.clear()

@@ -147,7 +147,8 @@ def _files(query: str) -> dict[str, Path]:
         if value:
             files[name] = path = Path(unquote(value)).expanduser().absolute()
             if not (path.is_file() and os.access(path, os.R_OK)):
-                raise ConfigError(f"the {name} file {str(path)!r} is missing or not readable")
+                shown = "" if "@" in query else f" {str(path)!r}"
+                raise ConfigError(f"the {name} file{shown} is missing or not readable")
     if ("cert" in files) != ("key" in files):
         raise _malformed("a client certificate needs both cert and key")
     return files

@@ -33,12 +33,10 @@ class BlockingMembership(RoundFacts):
     all_gather = blocking(Membership.all_gather)
 
 
-def _same_arguments(
-    init: Callable[Concatenate[Any, P], None],
-) -> Callable[Concatenate[Any, P], None]:
-    @functools.wraps(init)
+def _init_like(make: Callable[P, Rendezvous]) -> Callable[Concatenate[Any, P], None]:
+    @functools.wraps(Rendezvous.__init__)
     def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._async = Rendezvous(*args, **kwargs)  # type: ignore[arg-type]
+        self._async = make(*args, **kwargs)
 
     return twin
 
@@ -47,7 +45,7 @@ class BlockingRendezvous:
     """`Rendezvous` without `await`, with the same arguments. Ctrl-C ends any call at once."""
 
     _async: Rendezvous
-    __init__ = _same_arguments(Rendezvous.__init__)
+    __init__ = _init_like(Rendezvous)
 
     @property
     def run_id(self) -> str:

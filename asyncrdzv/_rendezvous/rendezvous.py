@@ -47,7 +47,6 @@ class Rendezvous:
 
     def __init__(
         self,
-        /,
         url: str,
         *,
         run_id: str,

@@ -1,0 +1,42 @@
+"""What a job costs etcd, by etcd's own metrics."""
+
+import asyncio
+
+import pytest
+
+from asyncrdzv import Store
+from tests.support import counting, form, join_all, node, start, waiting
+
+
+@pytest.mark.parametrize("size", [8, 128])
+async def test_rounds_and_barriers_cost_each_node_a_constant(etcd, size):
+    with counting(etcd) as first:
+        nodes, members = await form(etcd.url, [f"{i:03}" for i in range(size)], size - 1)
+    with counting(etcd) as barrier:
+        await asyncio.gather(*(m.barrier("x") for m in members))
+    with counting(etcd) as regroup:
+        await nodes[0].leave()
+        await join_all(nodes[1:])
+    for cost in (first, barrier, regroup):
+        assert size - 1 <= cost["requests"] <= 6 * size
+        assert cost["events"] <= 6 * size
+    assert first["events"] >= size
+
+
+async def test_an_idle_job_sends_only_keep_alives(etcd):
+    _, (ma, _) = await form(etcd.url, "ab", lease_ttl=4)
+    spare = await start(node(etcd.url, "s", 2, lease_ttl=4, join_timeout=1).join())
+    await waiting(etcd.url, "s")
+    assert await ma.changed(1) is None
+    with counting(etcd) as idle:
+        assert await ma.changed(4) is None
+    assert (idle["requests"], idle["events"], spare.done()) == (0, 0, False)
+    assert idle["renewals"] >= 3
+    spare.cancel()
+
+
+async def test_concurrent_adders_make_one_request_each(etcd):
+    stores = [Store(etcd.url, prefix="p") for _ in range(64)]
+    with counting(etcd) as cost:
+        totals = await asyncio.gather(*(store.add("n", 1) for store in stores))
+    assert (sorted(totals), cost["requests"]) == (list(range(1, 65)), 64)
