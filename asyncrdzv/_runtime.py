@@ -10,6 +10,7 @@ import contextlib
 import functools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -48,9 +49,16 @@ def submit(work: Work[T]) -> concurrent.futures.Future[T]:
 
 async def call(work: Work[T]) -> T:
     """Await `work` from any loop. Cancelling the caller cancels it."""
-    if asyncio.get_running_loop() is _loop and not _unusable:
+    if asyncio.get_running_loop() is _loop:
         return await work
-    return await asyncio.wrap_future(submit(work))
+    return await _interruptible(asyncio.wrap_future(submit(work)))
+
+
+def _interruptible(future: asyncio.Future[T]) -> asyncio.Future[T]:
+    """A notebook's kernel acts on an interrupt only when its loop wakes for some other reason."""
+    if "ipykernel" in sys.modules and not future.done():
+        future.get_loop().call_later(0.2, _interruptible, future)
+    return future
 
 
 def block(work: Work[T]) -> T:
@@ -58,6 +66,8 @@ def block(work: Work[T]) -> T:
     future = submit(work)
     try:
         return future.result()
+    except concurrent.futures.CancelledError:
+        raise SystemExit from None  # The interpreter is exiting, so this is a daemon thread.
     except BaseException:
         future.cancel()
         raise

@@ -63,6 +63,7 @@ async def status_when(url, holds, run_id="job"):
         async for event in events:
             if holds(event.status):
                 return event.status
+    raise AssertionError("events() never ends")
 
 
 def ids(nodes):
@@ -118,10 +119,19 @@ class Raw:
         await self.call("kv", "Compact", rpc.CompactionRequest(revision=revision))
 
 
+def _metrics_page(etcd):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(etcd.url.replace("etcd", "http", 1) + "/metrics", timeout=30) as page:
+        return page.read().decode()
+
+
+def leads(member):
+    return "\netcd_server_is_leader 1\n" in _metrics_page(member)
+
+
 def metrics(etcd):
     """Counts of KV requests, watch events and keep-alives, by etcd's own /metrics."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    text = opener.open(etcd.url.replace("etcd", "http", 1) + "/metrics").read().decode()
+    text = _metrics_page(etcd)
 
     def total(pattern):
         return int(sum(map(float, re.findall(rf"^{pattern} (\S+)$", text, re.MULTILINE))))

@@ -6,7 +6,7 @@ import os
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from asyncrdzv._etcd.connection import Connection, UnansweredError, connect
-from asyncrdzv._etcd.failures import CompactedError, LeaseGoneError
+from asyncrdzv._etcd.failures import CompactedError, FullError, LeaseGoneError
 from asyncrdzv._etcd.lease import Lease, keep_alive, revoke
 from asyncrdzv._etcd.ops import KeyValue, Reply, Span
 from asyncrdzv._etcd.url import Url, local_address, parse_url
@@ -15,6 +15,7 @@ from asyncrdzv._etcd.watch import Update, Watch
 __all__ = [
     "CompactedError",
     "Connection",
+    "FullError",
     "KeyValue",
     "Lease",
     "LeaseGoneError",

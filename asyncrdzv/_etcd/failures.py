@@ -18,6 +18,10 @@ class CompactedError(RendezvousError):
     """The request named a revision that etcd no longer has."""
 
 
+class FullError(RendezvousError):
+    """etcd has reached its quota."""
+
+
 class Setback(Exception):
     """One try failed, and another may work."""
 
@@ -77,7 +81,7 @@ _REMEDIES: dict[str, tuple[type[RendezvousError], str]] = {
         "prefix that it has in the URL",
     ),
     "database space exceeded": (
-        RendezvousError,
+        FullError,
         "is full; run etcdctl compact, defrag and alarm disarm, and start etcd with "
         "--auto-compaction-retention or a larger --quota-backend-bytes",
     ),

@@ -21,6 +21,7 @@ from asyncrdzv.errors import StaleRoundError
 class Gathers:
     def __init__(self, tenure: Tenure) -> None:
         self._tenure = tenure
+        self._session = Session(tenure)
         self._generations: Counter[bytes] = Counter()
         self._turns: defaultdict[bytes, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -36,7 +37,9 @@ class Gathers:
         name = key_text(name)
         stem = b"%s%s/%s#" % (self._tenure.root, kind.encode(), escape_store_key(name))
         async with self._turns[stem]:
-            meeting = _Meeting(self._tenure, f"{kind} {name!r}", stem, self._generations[stem])
+            meeting = _Meeting(
+                self._tenure, self._session, f"{kind} {name!r}", stem, self._generations[stem]
+            )
             await meeting.attend(value or b"", deadline)
             values = [] if value is None else await meeting.values(deadline)
             # Only success moves on, so a call after a timeout waits for the same generation.
@@ -45,9 +48,11 @@ class Gathers:
 
 
 class _Meeting:
-    def __init__(self, tenure: Tenure, label: str, stem: bytes, generation: int) -> None:
+    def __init__(
+        self, tenure: Tenure, session: Session, label: str, stem: bytes, generation: int
+    ) -> None:
         self._tenure = tenure
-        self._session = Session(tenure)
+        self._session = session
         self._label = label
         self._stem = stem
         self._previous = Span.under(b"%s%d/" % (stem, generation - 1))
@@ -64,12 +69,11 @@ class _Meeting:
             [ops.put(self._done, b"", tenure.lease), ops.delete(self._previous)],
         )
         writes = [ops.put(mine, value, tenure.lease), ops.put(count, b"", tenure.lease), closing]
-        arrival = [ops.when([ops.absent(mine)], writes)]
+        await self._session.write(writes, deadline, only_if=[ops.absent(mine)])
         leavers = Span.under(tenure.site.keys.leavers)
 
         async def look(last: bool) -> Missing | None:
-            parts = [*arrival, ops.get(self._done)]
-            arrival.clear()
+            parts = [ops.get(self._done)]
             wary = last or tenure.state != "current"
             if wary:
                 parts += ops.get(Span.under(self._arrivals), keys_only=True), ops.get(leavers)

@@ -156,11 +156,16 @@ def some(names: Collection[str], most: int = 10) -> str:
 def html_table(caption: str, head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     def row(tag: str, cells: Sequence[object]) -> str:
         texts = (html.escape("" if cell is None else str(cell)) for cell in cells)
-        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
+        return (
+            "<tr>"
+            + "".join(f'<{tag} style="text-align:left">{text}</{tag}>' for text in texts)
+            + "</tr>"
+        )
 
     # The classes keep Jupyter from typesetting a user's dollar signs.
     return (
         '<table class="tex2jax_ignore mathjax_ignore">'
-        f"<caption>{html.escape(caption)}</caption><thead>{row('th', head)}</thead>"
+        '<caption style="caption-side:top;text-align:left;white-space:nowrap;font-weight:bold">'
+        f"{html.escape(caption)}</caption><thead>{row('th', head)}</thead>"
         f"<tbody>{''.join(row('td', cells) for cells in rows)}</tbody></table>"
     )

@@ -4,7 +4,15 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from asyncrdzv._etcd import CompactedError, LeaseGoneError, Reply, Span, UnansweredError, ops
+from asyncrdzv._etcd import (
+    CompactedError,
+    FullError,
+    LeaseGoneError,
+    Reply,
+    Span,
+    UnansweredError,
+    ops,
+)
 from asyncrdzv._etcd.ops import Compare, Found, Op
 from asyncrdzv._store.scope import Scope
 from asyncrdzv._time import Deadline
@@ -15,6 +23,8 @@ T = TypeVar("T")
 # etcd takes 128 operations and 1.5 MiB in a transaction. The rest is for fences and markers.
 _BATCH_OPS = 120
 _BATCH_BYTES = 1_300_000
+
+_EXPIRED = "its marker expired while etcd was out of reach"
 
 
 def batches(items: Iterable[T], parts: Callable[[T], Sequence[Op]]) -> Iterator[list[Op]]:
@@ -38,14 +48,15 @@ class Written(NamedTuple):
 
 
 class _Lane:
-    """A marker key for one write at a time, which holds the number of the last that landed.
+    """A marker key, for one write at a time.
 
-    A write is void once the marker has reached its number. That stops its own repeats, and also
-    stops a write that was given up on from landing after the lane's next one.
+    Each write compares the marker's revision and rewrites it. That voids its own repeats, and any
+    earlier write of the lane that was given up on. The value tells which write has landed.
     """
 
     def __init__(self, root: bytes) -> None:
         self.key = root + b"writers/" + secrets.token_hex(8).encode()
+        self.revision = 0
         self.count = 0
 
 
@@ -99,60 +110,73 @@ class Session:
         lane = self._idle_lanes.pop() if self._idle_lanes else _Lane(self.scope.root)
         body = [each for each in (before, *parts, after) if each is not None]
         try:
-            reply = await self._send(lane, body, only_if, deadline)
+            landed = await self._send(lane, body, only_if, deadline)
         finally:
             self._idle_lanes.append(lane)
-        if not reply.succeeded:
-            return Written(reply.nested[0], reply.found[0] if reply.found else None)
-        marker = reply.found[0].kvs[0]
-        applied = marker.value.endswith(b"applied")
         get = after if before is None else before
-        if get is None or not applied:
-            return Written(applied, None)
-        ops.pin([get], marker.mod_revision - (before is not None))
+        if landed is None or get is None:
+            return Written(landed is not None, None)
+        if isinstance(landed, Reply):
+            return Written(True, landed.found[0])
+        ops.pin([get], landed - (before is not None))
         try:
-            return Written(
-                True, (await self.scope.connection.read(get, deadline=deadline)).found[0]
-            )
+            reply = await self.scope.connection.read(get, deadline=deadline)
         except (CompactedError, ConnectionError) as error:
             raise OutcomeUnknownError(
                 f"the write was applied, but its reply was lost and cannot be read again ({error})"
             ) from None
+        return Written(True, reply.found[0])
 
     async def _send(
         self, lane: _Lane, body: Sequence[Op], only_if: Sequence[Compare], deadline: Deadline
-    ) -> Reply:
-        """The reply has `succeeded` if an earlier try had landed, and then holds the marker."""
-        scope = self.scope
-        doubts: list[None] = []
+    ) -> Reply | int | None:
+        """The write's reply; or its revision, if the reply was lost; or `None` if it declined."""
+        scope, doubts = self.scope, list[None]()
+        lane.count += 1
+        stamp = applied = b"%d applied" % lane.count
         while True:
             scope.check()
             lease = await scope.writer_lease(deadline)
-            lane.count += 1
-            number = b"%016d" % lane.count
-            applying = [*body, ops.put(lane.key, number + b" applied", lease)]
-            declining = []
-            if only_if:
-                declining = [ops.when(scope.fence, [ops.put(lane.key, number + b" not", lease)])]
+            # The puts are not nested, since etcd would not hold those against its quota.
+            compares = [*scope.fence, *only_if, ops.written_at(lane.key, lane.revision)]
+            inquiry = [ops.get(lane.key), ops.when(scope.fence, [])]
             try:
                 reply = await scope.connection.txn(
-                    [ops.value_above(lane.key, number)],
-                    [ops.get(lane.key)],
-                    [ops.when([*scope.fence, *only_if], applying, declining)],
+                    compares,
+                    [*body, ops.put(lane.key, stamp, lease)],
+                    inquiry,
                     deadline=deadline,
                     on_doubt=lambda: doubts.append(None),
                 )
             except UnansweredError as error:
                 raise _unknown(str(error)) from None
+            except FullError:  # etcd can apply the write that fills it, and still refuse it.
+                reply = await scope.connection.read(inquiry[0], deadline=deadline)
+                if [kv.value for kv in reply.found[0].kvs] != [applied]:
+                    raise
+                return reply.found[0].kvs[0].mod_revision
             except LeaseGoneError:
                 scope.refused(lease)
                 scope.check()
                 if doubts:
-                    raise _unknown("its marker expired while etcd was out of reach") from None
-            else:
-                if reply.succeeded or any(reply.nested):
-                    return reply
+                    raise _unknown(_EXPIRED) from None
+                continue
+            if reply.succeeded:
+                lane.revision = reply.revision
+                return reply if stamp == applied else None
+            marker = reply.by_key().get(lane.key)
+            expected, lane.revision = lane.revision, marker.mod_revision if marker else 0
+            if marker and marker.value in (applied, stamp):
+                return lane.revision if marker.value == applied else None
+            if not reply.nested[0]:
                 scope.refused()
+            elif doubts and expected and not marker:
+                raise _unknown(_EXPIRED)
+            elif lane.revision == expected:
+                if not doubts:
+                    return None
+                # A try may be on its way, and `only_if` may hold again when it lands. Void it.
+                body, only_if, stamp = (), (), b"%d void" % lane.count
 
 
 def _unknown(cause: str) -> OutcomeUnknownError:

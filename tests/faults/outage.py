@@ -33,7 +33,7 @@ def train(pipe, phases):
         state = membership.state
         membership.barrier("all have looked")
         print(
-            f"rank {membership.rank}: trained through the outage, round {membership.round} is {state}"
+            f"rank {membership.rank}: trained through the outage: round {membership.round}, {state}"
         )
 
 

@@ -15,6 +15,8 @@ class Pipe:
         self.writer = writer
         self.held = False
         self.backlog = b""
+        #: It stays open after its sender has gone, since what it holds is yet to be delivered.
+        self.late = False
 
     def release(self):
         self.held = False
@@ -31,8 +33,6 @@ class Proxy:
         self._tasks = set()
         self._traffic = asyncio.Condition()
         self._trap = None
-        #: New connections are accepted, and then hear nothing.
-        self.silent = False
         #: New connections are closed at once.
         self.refusing = False
 
@@ -48,18 +48,15 @@ class Proxy:
         self.cut()
         await asyncio.gather(*self._tasks)
 
-    def hold(self, *, requests=True, replies=True):
+    def hold(self):
         """Hold up the connections that are open now."""
         for up, down in self._connections:
-            up.held |= requests
-            down.held |= replies
+            up.held = down.held = True
 
-    def release(self, *, requests=True, replies=True):
+    def release(self):
         for up, down in self._connections:
-            if requests:
-                up.release()
-            if replies:
-                down.release()
+            up.release()
+            down.release()
 
     def cut(self):
         for pipes in self._connections:
@@ -69,7 +66,8 @@ class Proxy:
     def abandon(self):
         """Cut off the clients. Awaiting the result's call delivers their held requests, late."""
         stale = [(up, down) for up, down in self._connections if up.backlog]
-        for _, down in self._connections:
+        for up, down in self._connections:
+            up.late = bool(up.backlog)
             down.writer.transport.abort()
 
         async def deliver():
@@ -77,6 +75,7 @@ class Proxy:
                 down.held, down.backlog = True, b""
                 up.release()
                 await self._until(lambda down=down: _REPLY in down.backlog)
+                up.writer.close()
 
         return deliver
 
@@ -112,7 +111,6 @@ class Proxy:
             client_writer.transport.abort()
             return
         up, down = pair = Pipe(writer), Pipe(client_writer)
-        up.held = down.held = self.silent
         self._connections.append(pair)
         if self.refusing:
             client_writer.transport.abort()
@@ -132,5 +130,5 @@ class Proxy:
                 async with self._traffic:
                     self._traffic.notify_all()
         opposite.writer.transport.abort()
-        if not (requests and pipe.backlog):  # Held requests may still arrive, as in a network.
+        if not pipe.late:
             pipe.writer.close()

@@ -2,27 +2,19 @@
 
 import asyncio
 import itertools
-import re
-import urllib.request
 from pathlib import Path
 
 import pytest
 
 from asyncrdzv import LocalEtcd, StaleRoundError
 from asyncrdzv._etcd import connect, parse_url
-from tests.support import form, join_all, logged, python, reaches, start, status_when
+from tests.support import form, join_all, leads, logged, python, reaches, start, status_when
 
 
 @pytest.fixture
 async def cluster():
     async with LocalEtcd(members=3) as etcd:
         yield etcd
-
-
-def leads(member):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    page = opener.open(member.url.replace("etcd", "http", 1) + "/metrics", timeout=5).read()
-    return bool(re.search(rb"^etcd_server_is_leader 1$", page, re.MULTILINE))
 
 
 def pinned_to(cluster, member):
@@ -106,5 +98,5 @@ async def test_when_a_stalled_etcd_drops_every_lease_the_nodes_regroup(etcd, pro
 def test_gloo_trains_on_while_etcd_is_down_for_three_leases():
     lines = python(Path(__file__).with_name("outage.py")).stdout.splitlines()
     assert sorted(line for line in lines if line.startswith("rank")) == [
-        f"rank {rank}: trained through the outage, round 1 is current" for rank in (0, 1)
+        f"rank {rank}: trained through the outage: round 1, current" for rank in (0, 1)
     ]

@@ -1,6 +1,5 @@
 """One etcd, behind a proxy that loses, delays and cuts."""
 
-
 import pytest
 
 from asyncrdzv import EtcdConnectionError, Job, OutcomeUnknownError, StaleRoundError, Store

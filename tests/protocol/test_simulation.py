@@ -195,10 +195,9 @@ def check_progress(world, coordinator, rng):
     assert world.changes.state == "current"
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids=str)
-def test_guarantees_hold_under_chaos(seeds):
+def test_guarantees_hold_under_chaos():
     seen = Counter()
-    for seed in seeds:
+    for seed in range(300):
         rng = random.Random(seed)
         unit, low = rng.choice([1, 1, 2, 3]), rng.randint(1, 3)
         world = World(Settings(low * unit, rng.randint(low, 4) * unit, unit))

@@ -17,7 +17,9 @@ async def test_names_are_reusable_and_leave_no_trail(url):
             await m.barrier("x")
 
     await asyncio.gather(*map(rank, members))
-    assert {key.split("#")[1][:2] for key in await Raw(url).list("jobs/job/rounds/")} == {"19"}
+    assert {
+        key.split("#")[1][:2] for key in await Raw(url).list("jobs/job/rounds/") if "#" in key
+    } == {"19"}
     assert await members[0].store.num_keys() == 0
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import re
 
 import pytest
 
@@ -130,8 +131,9 @@ async def test_many_jobs_in_one_loop(url):
 
 async def test_tables_escape_users_text(url):
     m = await node(url, "<b>", run_id="<i>", host="<u>", meta={"<k>": "&"}).join()
-    status = (await Job(url, "<i>").status())._repr_html_()
-    for table in (m._repr_html_(), status):
+    shown = m, await Job(url, "<i>").status()
+    membership, status = (re.sub(' style="[^"]*"', "", each._repr_html_()) for each in shown)
+    for table in (membership, status):
         assert "Job &lt;i&gt;: current, round 1" in table
         assert "<td>0</td><td>&lt;b&gt;</td>" in table
     assert "<td>&lt;u&gt;</td><td>member</td><td>&lt;k&gt;=&amp;</td>" in status

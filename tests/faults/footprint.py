@@ -1,0 +1,63 @@
+"""What a job holds, in etcd and in its process, after little work and after much."""
+
+import asyncio
+import gc
+
+import psutil
+
+from asyncrdzv import _runtime
+from asyncrdzv._rendezvous import lifeline
+from tests.support import Raw, form, join_all, start, waiting
+
+ADDERS = 10
+
+
+async def measure(url):
+    async def count_tasks():
+        await asyncio.sleep(1.5 * lifeline._OVERLAP)  # Old lifelines close on a timer.
+        return len(asyncio.all_tasks())
+
+    tasks = await _runtime.call(count_tasks())
+    keys = len(await Raw(url).list())
+    gc.collect()
+    return {
+        "keys": keys,
+        "tasks": tasks,
+        "sockets": len(psutil.Process().net_connections()),
+        "objects": len(gc.get_objects()),
+        "MB": round(psutil.Process().memory_info().rss / 1e6, 1),
+    }
+
+
+async def after_rounds(url, count):
+    """Footprints after 10 rounds and after `count`. In each, a node leaves and comes back."""
+    nodes, members = await form(url, "abc")
+    found = []
+    for number in range(2, count + 1):
+        await asyncio.gather(*(m.store.add("n", m.rank) for m in members))
+        await asyncio.gather(*(m.barrier("b") for m in members))
+        leaver = nodes[number % 3]
+        await leaver.leave()
+        returning = await start(leaver.join())
+        await waiting(url, leaver.node_id)
+        members = [*await join_all(set(nodes) - {leaver}), await returning]
+        if number in (10, count):
+            found.append(await measure(url))
+    assert members[0].round == count
+    return found
+
+
+async def after_adds(url, count):
+    """Footprints after 10 adds and after `count`, by ten adders at once."""
+    _, (membership,) = await form(url, "a")
+
+    async def adder(times):
+        for _ in range(times):
+            await membership.store.add("n", 1)
+
+    found = []
+    for times in (1, count // ADDERS - 1):
+        await asyncio.gather(*(adder(times) for _ in range(ADDERS)))
+        found.append(await measure(url))
+    assert await membership.store.get("n") == b"%d" % count
+    return found
