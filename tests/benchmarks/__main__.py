@@ -22,7 +22,7 @@ import torch.distributed.elastic.rendezvous.etcd_rendezvous_backend  # noqa: F40
 
 import asyncrdzv.torch._handler  # noqa: F401
 from asyncrdzv._local import custom_etcd
-from tests.benchmarks import page, rounds, scale, stores
+from tests.benchmarks import commits, idle, page, rounds, scale, stores, training
 from tests.benchmarks.figures import Bench
 from tests.benchmarks.processes import now
 from tests.support import ROOT
@@ -30,8 +30,11 @@ from tests.support import ROOT
 ROWS = {
     "first": rounds.first,
     "regroup": rounds.regroup,
-    "scale": scale.scale,
+    "training": training.training,
+    "commit": commits.commit,
     "store": stores.store,
+    "idle": idle.idle,
+    "scale": scale.scale,
 }
 
 
@@ -52,6 +55,7 @@ def main():
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logging.basicConfig(filename=os.devnull)  # Nodes pay for their warnings, but show none.
+    logging.disable(logging.INFO)  # torch's etcd backend has a handler of its own.
     gc.freeze()  # Or each forked node's first collection would copy all of torch's objects.
     findings, start = [], now()
     with custom_etcd(flags=lambda index: ["--enable-v2=true"]) as etcd:

@@ -7,6 +7,8 @@ import attrs
 
 from tests.benchmarks.processes import Failure, now
 
+TIMES = "\N{MULTIPLICATION SIGN}"
+
 
 @attrs.frozen
 class Bench:
@@ -86,20 +88,20 @@ class Target:
     @classmethod
     def faster(cls, work, ours, baselines, times):
         name, theirs = fastest(baselines)
-        goal = f"{times}× faster than torch"
+        goal = f"{times}{TIMES} faster than torch"
         if not (ours.sound and theirs):
             return cls._without_ratio(work, goal, ours)
         ratio = theirs / ours.sound
-        measured = f"{number(ratio)}×: {duration(ours.sound)}; {name} {duration(theirs)}"
+        measured = f"{number(ratio)}{TIMES}: {duration(ours.sound)}; {name} {duration(theirs)}"
         return cls(work, goal, measured, ratio >= times)
 
     @classmethod
     def within(cls, work, ours, other, times, of):
-        goal = f"within {times}× of {of}"
+        goal = f"within {times}{TIMES} of {of}"
         if not (ours.sound and other.sound):
             return cls._without_ratio(work, goal, ours)
         ratio = ours.sound / other.sound
-        measured = f"{number(ratio)}×: {duration(ours.sound)} against {duration(other.sound)}"
+        measured = f"{number(ratio)}{TIMES}: {duration(ours.sound)} against {duration(other.sound)}"
         return cls(work, goal, measured, ratio <= times)
 
     @classmethod

@@ -152,7 +152,7 @@ def store(bench):
         Target.faster(work, _slower(inits), {k: inits[k] for k in inits if k == TORCH}, 3),
     ]
     ours, tcp = _slower(inits).sound, inits[TCP].sound
-    note = ours and tcp and f"asyncrdzv's init takes {number(ours / tcp)}× the time of {TCP}'s."
+    note = ours and tcp and f"asyncrdzv's init takes {number(ours / tcp)} times as long as {TCP}'s."
     table = Table.of("Stores", {"`set`": sets, "`get`": gets, work: inits}, note or "")
     return Findings(targets, [table])
 

@@ -1,0 +1,72 @@
+"""A training process that writes down when it reaches each stage.
+
+`worker.py LOG NODE` runs under torchrun, and `worker.py LOG NODE URL RUN_ID` under run_elastic.
+"""
+
+import json
+import os
+import sys
+import time
+
+#: Stands for a step's work on a GPU, during which the cores are free.
+STEP_SECONDS = 0.01
+MIN_NODES, MAX_NODES = 2, 3
+
+
+def note(log, node, stage, **facts):
+    with open(log, "a") as file:
+        file.write(
+            json.dumps({"node": node, "stage": stage, "at": time.monotonic(), **facts}) + "\n"
+        )
+
+
+def small_model():
+    from torch import nn
+
+    return nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128))
+
+
+def step(model, optimizer, width=128):
+    import torch
+
+    optimizer.zero_grad()
+    model(torch.randn(8, width)).square().mean().backward()
+    optimizer.step()
+
+
+def main(log, node, url=None, run_id=None):
+    note(log, node, "started")
+    import torch
+    import torch.distributed as dist
+    from torch.nn.parallel import DistributedDataParallel
+
+    model = small_model()
+    optimizer = torch.optim.Adam(model.parameters())  # This imports another third of torch.
+    note(log, node, "imported")
+
+    def train(membership=None, state=None):
+        wrapped = DistributedDataParallel(model, init_sync=state is None)
+        step(wrapped, optimizer)
+        restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+        place = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+        note(log, node, "stepped", restarts=restarts, **place)
+        while True:
+            if state:
+                state.commit()
+            time.sleep(STEP_SECONDS)
+            step(wrapped, optimizer)
+
+    if url:
+        from asyncrdzv import BlockingRendezvous
+        from asyncrdzv.torch import ElasticState, run_elastic
+
+        sizes = {"min_nodes": MIN_NODES, "max_nodes": MAX_NODES}
+        rendezvous = BlockingRendezvous(url, run_id=run_id, **sizes)
+        run_elastic(rendezvous, train, ElasticState(model=model, optimizer=optimizer))
+    else:
+        dist.init_process_group("gloo")
+        train()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
