@@ -41,10 +41,14 @@ _tasks: set[asyncio.Task[Any]] = set()
 
 def submit(work: Work[T]) -> concurrent.futures.Future[T]:
     """Start `work` on the background loop, from any thread."""
+    return asyncio.run_coroutine_threadsafe(work, _loop_for(work))
+
+
+def _loop_for(work: Work[Any]) -> asyncio.AbstractEventLoop:
     if _unusable:
         work.close()
         raise RendezvousError(_unusable)
-    return asyncio.run_coroutine_threadsafe(work, _loop or _start())
+    return _loop or _start()
 
 
 async def call(work: Work[T]) -> T:
@@ -63,16 +67,31 @@ def _interruptible(future: asyncio.Future[T]) -> asyncio.Future[T]:
 
 def block(work: Work[T]) -> T:
     """Block this thread until `work` ends. An interrupt cancels it."""
-    future = submit(work)
+    # This is the store's hot path, where a bare lock costs far less than a concurrent future.
+    loop, done = _loop_for(work), threading.Lock()
+    tasks: list[asyncio.Task[T]] = []
+
+    def start() -> None:
+        tasks.append(task := loop.create_task(work))
+        _tasks.add(task)
+        task.add_done_callback(finish)
+
+    def finish(task: asyncio.Task[T]) -> None:
+        _tasks.discard(task)
+        task.cancelled() or task.exception()  # Or an interrupted caller's error would be logged.
+        done.release()
+
+    done.acquire()
     try:
-        return future.result()
-    except concurrent.futures.CancelledError:
-        raise SystemExit from None  # The interpreter is exiting, so this is a daemon thread.
+        loop.call_soon_threadsafe(start)
+        done.acquire()
     except BaseException:
-        future.cancel()
+        loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
         raise
-    finally:
-        del future  # An error's traceback holds this frame; a cycle would keep its node alive.
+    if tasks[0].cancelled():
+        raise SystemExit  # The interpreter is exiting, so this is a daemon thread.
+    # An error's traceback holds this frame. Holding the task too would keep its node alive.
+    return tasks.pop().result()
 
 
 def on_loop(method: Callable[P, Work[T]]) -> Callable[P, Work[T]]:

@@ -24,14 +24,14 @@ def join_in_background():
 
 def interrupt_the_next_call():
     """Ctrl-C, once that call has handed its work to the background loop."""
-    submit = asyncrdzv._runtime.submit
+    loop_for = asyncrdzv._runtime._loop_for
 
-    def submit_and_interrupt(work):
-        asyncrdzv._runtime.submit = submit
+    def interrupt(work):
+        asyncrdzv._runtime._loop_for = loop_for
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        return submit(work)
+        return loop_for(work)
 
-    asyncrdzv._runtime.submit = submit_and_interrupt
+    asyncrdzv._runtime._loop_for = interrupt
 
 
 def changed():

@@ -1,13 +1,12 @@
 """Requests to a cluster: failover, login and retries, on a connection that a process shares."""
 
 import asyncio
-import contextlib
 import itertools
 import random
 import re
 import socket
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from aetcd import rpc
@@ -102,34 +101,36 @@ class Connection:
         on_doubt: Callable[[], None] | None = None,
     ) -> T:
         """Try until etcd answers. Even a zero deadline gets a whole try, or a lap of quick ones."""
-        delivered = False
-        with self._in_use():
-            for tries in itertools.count():
+        delivered, tries = False, 0
+        self._users += 1
+        try:
+            while True:
                 link = self._link = self._link or Link(self.cluster, next(self._endpoints))
-                answers, login = link.answers, self._login
+                answers, login, began = link.answers, self._login, time.monotonic()
                 try:
                     result = await attempt(link)
                 except Setback as setback:
                     if setback.delivered and on_doubt:
                         on_doubt()
                     delivered |= setback.delivered
+                    silence = isinstance(setback, Silence)
                     if isinstance(setback, TokenExpired):
                         self.forget_login(login)
-                    elif not isinstance(setback, Silence) or link.answers == answers:
+                    elif not silence or link.answers == answers:
                         await self._note_failure(link, setback)
-                    quick = not isinstance(setback, Silence) and tries <= len(
-                        self.cluster.endpoints
-                    )
-                    if deadline.passed and not quick:
+                    if deadline.passed and (silence or tries > len(self.cluster.endpoints)):
                         raise (UnansweredError if delivered else EtcdConnectionError)(
                             f"no answer from etcd at {self.cluster} in {deadline.seconds:g} s "
                             f"({_gist(setback)}); check that it runs there, and has a quorum"
                         ) from None
-                    await asyncio.sleep(min(self._pause(tries), deadline.remaining))
                 else:
                     self.note_answer(link)
                     return result
-        raise AssertionError("unreachable")
+                pause = began + self._pause(tries) - time.monotonic()
+                await asyncio.sleep(min(pause, deadline.remaining))
+                tries += 1
+        finally:
+            self._release()
 
     async def metadata(self, link: Link) -> Metadata:
         """What each call carries; logs in first if need be."""
@@ -192,19 +193,14 @@ class Connection:
         laps = tries // len(self.cluster.endpoints)
         return min(_FIRST_PAUSE * laps, _LONGEST_PAUSE) * random.uniform(0.5, 1)
 
-    @contextlib.contextmanager
-    def _in_use(self) -> Iterator[None]:
-        self._users += 1
-        try:
-            yield
-        finally:
-            self._users -= 1
-            if not self._users and (self._failures or not self._proven):
-                self._forget_history()  # The next caller deserves its own warning and diagnosis.
-            self._last_used = time.monotonic()
-            if self._idle_timer is None:
-                _runtime.connections.add(self._close)
-                self._close_if_idle()
+    def _release(self) -> None:
+        self._users -= 1
+        if not self._users and (self._failures or not self._proven):
+            self._forget_history()  # The next caller deserves its own warning and diagnosis.
+        self._last_used = time.monotonic()
+        if self._idle_timer is None:
+            _runtime.connections.add(self._close)
+            self._close_if_idle()
 
     def _close_if_idle(self) -> None:
         if self._users or time.monotonic() - self._last_used < _IDLE_SECONDS:

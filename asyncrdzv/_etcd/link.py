@@ -1,8 +1,6 @@
 """One gRPC channel to one member of the cluster."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -52,30 +50,41 @@ class Link:
     def auth(self) -> Any:
         return rpc.AuthStub(self._channel)
 
-    @contextlib.contextmanager
-    def calling(self, method: Any, *args: object, **options: object) -> Iterator[Any]:
-        """Start a call that ends with the block or with the link, and classify its failures."""
+    def calling(self, method: Any, *args: object, **options: object) -> "_Calling":
+        """Start a call that ends with the `with` block or with the link."""
         if self._closed:
             raise Setback("the connection was replaced")
-        task = asyncio.current_task()
-        assert task
-        cancels = task.cancelling()
-        call = method(*args, **options)
-        self._calls.add(call)
-        try:
-            yield call
-        except rpc.AioRpcError as error:
-            raise classify(self._cluster, error.code(), error.details() or "") from None
-        except asyncio.CancelledError:
-            if self._closed and task.cancelling() == cancels:
-                raise Setback("the connection was replaced") from None
-            raise
-        finally:
-            self._calls.discard(call)
-            call.cancel()
+        return _Calling(self, method(*args, **options))
 
     def close(self) -> asyncio.Task[None]:
         self._closed = True
         for call in list(self._calls):
             call.cancel()
         return _runtime.spawn(self._channel.close())
+
+
+class _Calling:
+    """Classifies a call's failures."""
+
+    def __init__(self, link: Link, call: Any) -> None:
+        self._link, self._call = link, call
+
+    def __enter__(self) -> Any:
+        self._cancels = _cancels()
+        self._link._calls.add(self._call)
+        return self._call
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        link = self._link
+        link._calls.discard(self._call)
+        self._call.cancel()
+        if isinstance(error, rpc.AioRpcError):
+            raise classify(link._cluster, error.code(), error.details() or "") from None
+        # gRPC reports a call that `close` has cancelled as if the caller's task had been.
+        if kind is asyncio.CancelledError and link._closed and _cancels() == self._cancels:
+            raise Setback("the connection was replaced") from None
+
+
+def _cancels() -> int:
+    task = asyncio.current_task()
+    return task.cancelling() if task else 0

@@ -33,19 +33,19 @@ class BlockingMembership(RoundFacts):
     all_gather = blocking(Membership.all_gather)
 
 
-def _init_like(make: Callable[P, Rendezvous]) -> Callable[Concatenate[Any, P], None]:
-    @functools.wraps(Rendezvous.__init__)
-    def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._async = make(*args, **kwargs)
-
-    return twin
+def _arguments_of(
+    _: Callable[P, Rendezvous],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Gives an `__init__` the signature of `Rendezvous`, for type checkers and for `help`."""
+    return functools.wraps(Rendezvous.__init__)
 
 
 class BlockingRendezvous:
     """`Rendezvous` without `await`, with the same arguments. Ctrl-C ends any call at once."""
 
-    _async: Rendezvous
-    __init__ = _init_like(Rendezvous)
+    @_arguments_of(Rendezvous)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._async = Rendezvous(*args, **kwargs)
 
     @property
     def run_id(self) -> str:

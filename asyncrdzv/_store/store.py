@@ -87,7 +87,7 @@ class Store:
     @on_loop
     async def get(self, key: Text) -> bytes:
         """Wait for `key`, and return its value."""
-        return (await values.get(self._session, [self._slot(key)], self._deadline()))[0]
+        return await values.get_one(self._session, self._slot(key), self._deadline())
 
     @on_loop
     async def add(self, key: Text, value: int) -> int:

@@ -65,7 +65,9 @@ def _around(slots: Sequence[Slot]) -> Span:
     return Span(min(stems, default=b""), max(stems, default=b"") + b"w")
 
 
-async def get(session: Session, slots: Sequence[Slot], deadline: Deadline) -> list[bytes]:
+async def get(
+    session: Session, slots: Sequence[Slot], deadline: Deadline, *, watch_first: bool = False
+) -> list[bytes]:
     """The values at one moment, once there is a moment at which they all exist."""
 
     async def look(last: bool) -> list[bytes] | Missing:
@@ -79,7 +81,17 @@ async def get(session: Session, slots: Sequence[Slot], deadline: Deadline) -> li
             except CompactedError:
                 continue
 
-    return await wait_for(session.scope, _around(slots), look, deadline)
+    return await wait_for(session.scope, _around(slots), look, deadline, watch_first=watch_first)
+
+
+async def get_one(session: Session, slot: Slot, deadline: Deadline) -> bytes:
+    """`get`, with a short cut for the usual case: a small value that is there."""
+    kvs = (await session.fenced([ops.get(slot.value)], deadline)).found[0].kvs
+    if kvs and kvs[-1].key != slot.base:
+        return b"%d" % slot.total(kvs)
+    if kvs and isinstance(value := layout.unpack(kvs[0]), bytes):
+        return value
+    return (await get(session, [slot], deadline, watch_first=not kvs))[0]
 
 
 async def absent(session: Session, slots: Sequence[Slot], deadline: Deadline) -> Missing | None:

@@ -1,6 +1,5 @@
 """Waiting for keys: read, and if they are missing, watch until another read is worthwhile."""
 
-import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -31,11 +30,22 @@ class Missing:
 
 
 async def wait_for(
-    scope: Scope, span: Span, look: Callable[[bool], Awaitable[T | Missing]], deadline: Deadline
+    scope: Scope,
+    span: Span,
+    look: Callable[[bool], Awaitable[T | Missing]],
+    deadline: Deadline,
+    *,
+    watch_first: bool = False,
 ) -> T:
-    """`look` is told whether it is the last look, after which its `Missing` becomes an error."""
-    with contextlib.ExitStack() as stack:
-        waiter = None
+    """`look` is told whether it is the last look, after which its `Missing` becomes an error.
+
+    `watch_first` saves a read where the keys are likely to be missing.
+    """
+    waiter = None
+    try:
+        if watch_first:
+            waiter = _Waiter(scope, span)
+            await waiter.sighted(Missing("", 0, set()), scope.changed.count, deadline)
         while True:
             futility, late = scope.futility(), deadline.passed
             epoch = scope.changed.count
@@ -49,22 +59,29 @@ async def wait_for(
                     f"waited {deadline.seconds:g} s for {found.what}; check the other nodes, or "
                     "raise the timeout"
                 )
-            waiter = waiter or _Waiter(scope, span, stack)
+            waiter = waiter or _Waiter(scope, span)
             if await waiter.sighted(found, epoch, deadline) and found.sight_suffices:
                 scope.check()
                 return None  # type: ignore[return-value]
+    finally:
+        if waiter:
+            waiter.close()
 
 
 class _Waiter:
-    def __init__(self, scope: Scope, span: Span, stack: contextlib.ExitStack) -> None:
+    def __init__(self, scope: Scope, span: Span) -> None:
         self._scope = scope
-        self._stack = stack
         self._signal = Signal()
         self._watch = self._open(span)
         self._alarm: Watch | None = None
 
     def _open(self, span: Span) -> Watch:
-        return self._stack.enter_context(Watch(self._scope.connection, span, self._signal.notify))
+        return Watch(self._scope.connection, span, self._signal.notify)
+
+    def close(self) -> None:
+        self._watch.close()
+        if self._alarm:
+            self._alarm.close()
 
     async def sighted(self, missing: Missing, epoch: int, deadline: Deadline) -> bool:
         """Return when it is time to look again; `True` if all that was missing has been seen."""
