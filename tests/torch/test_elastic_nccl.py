@@ -2,6 +2,7 @@
 
 import os
 import signal
+from datetime import timedelta
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ def regression(pipe, url, name, nodes, fault=None, backend=None, timeout=LONG):
 
     def train(membership, state):
         ddp = DistributedDataParallel(state.model)
-        group = dist.new_group()
+        group = dist.new_group(timeout=timedelta(seconds=timeout))
         for indices in state.sampler.track(state.sampler):
             if (name, state.commits) == ("a", 3):
                 pipe.recv() if fault == "hang" else signal.raise_signal(fault)
