@@ -13,6 +13,8 @@ os.environ |= {
     "GRPC_ENABLE_FORK_SUPPORT": "0",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
+    # TCPStore looks up the name of each loopback peer in DNS, where a lost query costs 5 s.
+    "RES_OPTIONS": "attempts:0",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
 

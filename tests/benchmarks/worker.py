@@ -41,7 +41,7 @@ def main(log, node, url=None, run_id=None):
     from torch.nn.parallel import DistributedDataParallel
 
     model = small_model()
-    optimizer = torch.optim.Adam(model.parameters())  # This imports another third of torch.
+    optimizer = torch.optim.Adam(model.parameters())  # This imports torch._dynamo, which is slow.
     note(log, node, "imported")
 
     def train(membership=None, state=None):
