@@ -99,7 +99,7 @@ def on_loop(method: Callable[P, Work[T]]) -> Callable[P, Work[T]]:
 
     @functools.wraps(method)
     async def handed_over(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await call(method(*args, **kwargs))
+        return await call(_bind(method, args, kwargs))
 
     return handed_over
 
@@ -112,10 +112,19 @@ def blocking(
 
     @functools.wraps(method)
     def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = block(inner(self._async, *args, **kwargs))
+        result: T = block(_bind(inner, (self._async, *args), kwargs))
         return result
 
     return twin
+
+
+def _bind(method: Callable[..., Work[T]], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[T]:
+    """A generator among the arguments is the user's code, so it runs here and not on the loop."""
+
+    def drained(value: object) -> object:
+        return list(value) if hasattr(value, "__next__") else value  # type: ignore[call-overload]
+
+    return method(*map(drained, args), **{name: drained(each) for name, each in kwargs.items()})
 
 
 def spawn(work: Work[T]) -> asyncio.Task[T]:

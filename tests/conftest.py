@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import os
 import uuid
 
 import pytest
@@ -8,6 +9,9 @@ import asyncrdzv
 from asyncrdzv import _runtime
 from tests.faults.proxy import Proxy
 from tests.support import KEPT, Process
+
+# torch looks up the name of each TCPStore peer. Keep that away from DNS, which can take seconds.
+os.environ["RES_OPTIONS"] = "attempts:0"
 
 
 @pytest.fixture(scope="session")

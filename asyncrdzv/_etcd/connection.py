@@ -27,7 +27,7 @@ Metadata = tuple[tuple[str, str], ...]
 #: Makes a member that is cut off from its leader fail, where it would keep a silent watch open.
 NEEDS_LEADER: Metadata = (("hasleader", "true"),)
 
-#: One try gets the time left to its deadline, within these bounds.
+#: One try gets the time left to its deadline, within these bounds at first.
 _SHORTEST_TRY, LONGEST_TRY = 2.0, 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 _IDLE_SECONDS = 10.0
@@ -51,6 +51,7 @@ class Connection:
         order = random.Random().sample(cluster.endpoints, len(cluster.endpoints))
         self._endpoints = itertools.cycle(order)
         self._link: Link | None = None
+        self._pems: list[bytes | None] = []
         self._users = 0
         self._idle_timer: asyncio.TimerHandle | None = None
         self._login: Metadata | None = None
@@ -86,11 +87,20 @@ class Connection:
         deadline: Deadline,
         on_doubt: Callable[[], None] | None = None,
     ) -> Awaitable[Any]:
+        longest = LONGEST_TRY
+
         async def attempt(link: Link) -> Any:
-            patience = min(max(deadline.remaining, _SHORTEST_TRY), LONGEST_TRY)
+            nonlocal longest
+            patience = min(max(deadline.remaining, _SHORTEST_TRY), longest)
             metadata = await self.metadata(link)
-            with link.calling(method(link), request, timeout=patience, metadata=metadata) as call:
-                return await call
+            try:
+                with link.calling(
+                    method(link), request, timeout=patience, metadata=metadata
+                ) as call:
+                    return await call
+            except Silence:
+                longest *= 2  # It may be a large message on a slow link. Pings find a dead one.
+                raise
 
         return self.retry(attempt, deadline, on_doubt)
 
@@ -105,7 +115,7 @@ class Connection:
         self._users += 1
         try:
             while True:
-                link = self._link = self._link or Link(self.cluster, next(self._endpoints))
+                link = self._link = self._link or self._open()
                 answers, login, began = link.answers, self._login, time.monotonic()
                 try:
                     result = await attempt(link)
@@ -159,6 +169,19 @@ class Connection:
         return route_source(endpoints, socket.AI_NUMERICHOST) or await asyncio.to_thread(
             route_source, endpoints
         )
+
+    def _open(self) -> Link:
+        """Certificates are read anew, since they are rotated. Meanwhile a file may be missing."""
+        cluster = self.cluster
+        try:
+            files = (cluster.cacert, cluster.key, cluster.cert)
+            self._pems = [file.read_bytes() if file else None for file in files]
+        except OSError as error:
+            if not self._pems:
+                raise ConfigError(
+                    f"cannot read a TLS file for etcd at {cluster}: {error}"
+                ) from None
+        return Link(cluster, next(self._endpoints), self._pems)
 
     async def _authenticate(self, link: Link) -> Metadata:
         request = rpc.AuthenticateRequest(name=self.cluster.user, password=self.cluster.password)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from aetcd import rpc
 
-from asyncrdzv._etcd.connection import LONGEST_TRY, NEEDS_LEADER, Connection
+from asyncrdzv._etcd.connection import LONGEST_TRY, Connection
 from asyncrdzv._etcd.failures import LeaseExistsError, LeaseGoneError, Setback
 from asyncrdzv._etcd.link import Link
 from asyncrdzv._runtime import log
@@ -48,7 +48,7 @@ async def keep_alive(
     # A quarter of the TTL between renewals and another for each try leave time to give up on
     # a frozen member, and on a second one, before the lease lapses.
     quarter = ttl / 4
-    renew = functools.partial(_renew, lease, min(quarter, LONGEST_TRY))
+    renew = functools.partial(_renew, connection, lease, min(quarter, LONGEST_TRY))
     await asyncio.sleep(quarter if fresh else 0)
     while True:
         try:
@@ -61,10 +61,10 @@ async def keep_alive(
         await asyncio.sleep(quarter)
 
 
-async def _renew(lease: int, patience: float, link: Link) -> int:
+async def _renew(connection: Connection, lease: int, patience: float, link: Link) -> int:
     requests = [rpc.LeaseKeepAliveRequest(ID=lease)]
-    method = link.leases.LeaseKeepAlive
-    with link.calling(method, requests, timeout=patience, metadata=NEEDS_LEADER) as call:
+    method, metadata = link.leases.LeaseKeepAlive, await connection.metadata(link)
+    with link.calling(method, requests, timeout=patience, metadata=metadata) as call:
         ttls: list[int] = [response.TTL async for response in call]
     if not ttls:
         raise Setback("the keep-alive stream ended without an answer")

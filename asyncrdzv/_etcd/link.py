@@ -26,7 +26,8 @@ _OPTIONS = (
 
 
 class Link:
-    def __init__(self, cluster: Cluster, endpoint: Endpoint) -> None:
+    def __init__(self, cluster: Cluster, endpoint: Endpoint, pems: list[bytes | None]) -> None:
+        """`pems` are the CA's certificate, the key and the client's certificate."""
         self.endpoint = endpoint
         #: How many answers have come; tells a slow link from a dead one.
         self.answers = 0
@@ -35,10 +36,7 @@ class Link:
         self._closed = False
         target = f"dns:///{endpoint}"
         if cluster.tls:
-            files = (cluster.cacert, cluster.key, cluster.cert)
-            credentials = grpc.ssl_channel_credentials(
-                *(f.read_bytes() if f else None for f in files)
-            )
+            credentials = grpc.ssl_channel_credentials(*pems)
             self._channel = rpc.secure_channel(target, credentials, _OPTIONS)
         else:
             self._channel = rpc.insecure_channel(target, _OPTIONS)

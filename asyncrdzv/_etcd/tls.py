@@ -26,7 +26,7 @@ async def diagnose(cluster: Cluster, endpoint: Endpoint) -> str | None:
             context.load_default_certs()
         if cluster.cert:
             context.load_cert_chain(cluster.cert, cluster.key, password="")
-    except ssl.SSLError:
+    except OSError:
         return (
             "cannot be reached with these files; cacert, cert and key must be PEM, with a key "
             "that is not encrypted and belongs to the certificate"

@@ -125,7 +125,7 @@ def _endpoint(text: str) -> Endpoint:
     # Raised outside the handler, since urlsplit's error quotes its input.
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{text}")
-        host = parts.hostname or ""
+        host = (parts.hostname or "").encode("idna").decode()
         if re.fullmatch(r"[\w.:%-]+", host, re.ASCII) and parts.port != 0 and "#" not in text:
             endpoint = Endpoint(host, parts.port or 2379)
     if endpoint is None or text.endswith(":"):
@@ -145,8 +145,8 @@ def _files(query: str) -> dict[str, Path]:
             shown = f" {name!r}" if name.isidentifier() and "@" not in query else ""
             raise _malformed(f"the option{shown} is none of {', '.join(_FILES)}")
         if value:
-            files[name] = path = Path(unquote(value)).expanduser().absolute()
-            if not (path.is_file() and os.access(path, os.R_OK)):
+            files[name] = path = Path(os.path.expanduser(unquote(value))).absolute()
+            if not (os.path.isfile(path) and os.access(path, os.R_OK)):
                 shown = "" if "@" in query else f" {str(path)!r}"
                 raise ConfigError(f"the {name} file{shown} is missing or not readable")
     if ("cert" in files) != ("key" in files):

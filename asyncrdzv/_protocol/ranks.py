@@ -22,7 +22,7 @@ def assign(survivors: Mapping[int, Member], newcomers: Iterable[Member], size: i
 
 
 def neighbours(round: Round, rank: int) -> set[Seat]:
-    """Whom `rank` watches: the next two, and one on another host if there are enough of those."""
+    """Whom `rank` watches: the next two, and one that is far away, on another host if it can be."""
     seats = round.seats
     ranks = {(rank + 1) % len(seats), (rank + 2) % len(seats), _across_hosts(round)[rank]}
     return {seats[each] for each in ranks - {rank}}
@@ -33,5 +33,6 @@ def _across_hosts(round: Round) -> dict[int, int]:
     """With ranks grouped by host, a step as long as the largest group leaves any group."""
     hosts = [seat.lifeline.rpartition(":")[0] for seat in round.seats]
     order = sorted(range(len(hosts)), key=hosts.__getitem__)
-    step = max(Counter(hosts).values())
+    sizes = Counter(hosts).values()
+    step = max(sizes) if len(sizes) > 1 else max(3, len(hosts) // 2)
     return {rank: order[(place + step) % len(order)] for place, rank in enumerate(order)}

@@ -58,10 +58,7 @@ class Coordinator:
     async def lead(self) -> None:
         """Plan until cancelled or deposed. Errors stop no job: they are logged and outlasted."""
         site = self._site
-        fresh = self._new_lease is not None
-        renewing = _runtime.spawn(
-            keep_alive(site.connection, self._run_lease, RUN_TTL, fresh=fresh)
-        )
+        renewing = _runtime.spawn(self._renew_run())
         try:
             while True:
                 try:
@@ -77,6 +74,12 @@ class Coordinator:
         finally:
             renewing.cancel()
             self._watcher.watch("coordinator", ())
+
+    async def _renew_run(self) -> None:
+        fresh = self._new_lease is not None
+        while True:  # In an outage, a renewal can come before the grant.
+            await keep_alive(self._site.connection, self._run_lease, RUN_TTL, fresh=fresh)
+            fresh = True
 
     async def _follow(self, watch: Watch) -> None:
         await self._signal.until(lambda: watch.news)

@@ -36,7 +36,9 @@ class Duties:
         keys, me = self._site.keys, self._me
         key = control.get(keys.coordinator)
         office = key.create_revision if key else 0
-        if office != self._office:
+        # A whole term of office may have passed since this node last stood.
+        stood = key is None and self._task is not None and self._task.done()
+        if office != self._office or stood:
             self._office = office
             self._stop_task()
             if key is None:

@@ -105,5 +105,8 @@ class Membership(RoundFacts):
     async def all_gather(
         self, name: str, value: Text, timeout: Duration | Default | None = Default.TIMEOUT
     ) -> list[bytes]:
-        """Like `barrier`, and return every rank's `value`, by rank. A value may have 1 MiB."""
+        """Like `barrier`, and return every rank's `value`, by rank.
+
+        A value may have 1 MiB. A call that follows a timeout keeps the value of the first.
+        """
         return await self._gathers.all_gather(name, value, self._store._deadline(timeout))

@@ -80,10 +80,11 @@ class Participant:
 
     async def _give_up_joining(self, error: RendezvousError) -> None:
         registration = self._registration
-        if isinstance(error, EvictedError) or (registration and registration.finished):
+        was_there = isinstance(error, JobFinishedError) and registration and registration.finished
+        if was_there or isinstance(error, EvictedError):
             self._verdict = copy.copy(error)
         tenure = registration and registration.tenure
-        keeps_store = isinstance(error, JobFinishedError) and tenure and tenure.state != "over"
+        keeps_store = was_there and tenure and not tenure.over
         if not keeps_store:
             await self._withdraw(True, HASTY)
 

@@ -72,19 +72,17 @@ class Registration:
     @property
     def spare(self) -> bool:
         """Whether a round runs that does not need this node."""
-        if self.round is None or self._lease.id in self.round.ranks:
-            return False
-        full = len(self.round.seats) == self._config.settings.max_nodes
-        return self.round_state == "current" or (self.round_state == "outdated" and full)
+        beside = self.round is not None and self._lease.id not in self.round.ranks
+        return beside and self.round_state == "current"
 
     async def open(self, past: Past | None, deadline: Deadline) -> None:
         site, lease = self._site, self._lease
-        await self._listen()
-        check_fits_roster(self._me.seat, self._config.settings)
         await lease.grant(site.connection, deadline)
         self._granted = True
         renewing = keep_alive(site.connection, lease.id, lease.ttl, self._doubt)
         self._tasks.append(_runtime.spawn(renewing))
+        await self._listen()  # Only now is etcd's name sure to resolve.
+        check_fits_roster(self._me.seat, self._config.settings)
         self._watch.take()  # If the watch stands by now, the admission's reply serves as its list.
         try:
             reply = await Admission(site, self._config.settings, self._me, past, deadline).run()

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from asyncrdzv._etcd import KeyValue, Span, ops
 from asyncrdzv._store import layout
 from asyncrdzv._store.layout import Slot
-from asyncrdzv._store.session import Session
+from asyncrdzv._store.session import Session, partly_applied
 from asyncrdzv._store.waits import Missing, wait_for
 from asyncrdzv._time import Deadline
 from asyncrdzv.errors import ConfigError, RendezvousError
@@ -50,9 +50,6 @@ async def _fold(session: Session, slot: Slot, kvs: Sequence[KeyValue]) -> None:
 
 async def barrier(session: Session, slot: Slot, world_size: int, deadline: Deadline) -> None:
     """Waiters watch one key that the last caller writes, so each gets one event."""
-    if await add(session, slot, 1, deadline) >= world_size:
-        await session.fenced([ops.put(slot.woken, b"", session.scope.lease)], deadline)
-        return
 
     async def look(last: bool) -> Missing | None:
         (found,), revision = await session.snapshot([slot.value], deadline)
@@ -61,4 +58,9 @@ async def barrier(session: Session, slot: Slot, world_size: int, deadline: Deadl
         what = f"barrier {slot.name[:200]!r}, which {count} of {world_size} have reached"
         return Missing(what, revision, set())
 
-    await wait_for(session.scope, Span(slot.woken), look, deadline)
+    arrived = await add(session, slot, 1, deadline)
+    with partly_applied(f"this call was counted at barrier {slot.name[:200]!r}"):
+        if arrived >= world_size:
+            await session.fenced([ops.put(slot.woken, b"", session.scope.lease)], deadline)
+        else:
+            await wait_for(session.scope, Span(slot.woken), look, deadline, watch_first=True)

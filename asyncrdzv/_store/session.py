@@ -1,8 +1,10 @@
 """Fenced reads, and writes that apply exactly once."""
 
+import asyncio
+import contextlib
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from asyncrdzv._etcd import (
     CompactedError,
@@ -15,8 +17,8 @@ from asyncrdzv._etcd import (
 )
 from asyncrdzv._etcd.ops import Compare, Found, Op
 from asyncrdzv._store.scope import Scope
-from asyncrdzv._time import Deadline
-from asyncrdzv.errors import OutcomeUnknownError
+from asyncrdzv._time import Deadline, Signal
+from asyncrdzv.errors import EtcdConnectionError, OutcomeUnknownError
 
 T = TypeVar("T")
 
@@ -64,6 +66,8 @@ class Session:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self._idle_lanes: list[_Lane] = []
+        self._writing: set[asyncio.Task[Any] | None] = set()
+        self._lane_freed = Signal()
 
     async def fenced(self, parts: Iterable[Op], deadline: Deadline) -> Reply:
         """Run reads, or writes that may be repeated at any later time, behind the fence."""
@@ -106,13 +110,19 @@ class Session:
         after: Op | None = None,
     ) -> Written:
         """Apply `parts` once. `found` is the result of a `get` just `before` or `after` them."""
-        # The most recent lane goes first, so one caller's writes stay in order.
+        # One caller's writes share a lane, and so stay in order: the most recent lane goes first,
+        # and that of a write which was just cancelled is waited for.
+        if dying := {task for task in self._writing if task and task.cancelling()}:
+            await self._lane_freed.until(lambda: not dying & self._writing)
         lane = self._idle_lanes.pop() if self._idle_lanes else _Lane(self.scope.root)
         body = [each for each in (before, *parts, after) if each is not None]
+        self._writing.add(writer := asyncio.current_task())
         try:
             landed = await self._send(lane, body, only_if, deadline)
         finally:
             self._idle_lanes.append(lane)
+            self._writing.remove(writer)
+            self._lane_freed.notify()
         get = after if before is None else before
         if landed is None or get is None:
             return Written(landed is not None, None)
@@ -177,6 +187,15 @@ class Session:
                     return None
                 # A try may be on its way, and `only_if` may hold again when it lands. Void it.
                 body, only_if, stamp = (), (), b"%d void" % lane.count
+
+
+@contextlib.contextmanager
+def partly_applied(what: str) -> Iterator[None]:
+    """For the later steps of a call, since `EtcdConnectionError` says that nothing was written."""
+    try:
+        yield
+    except EtcdConnectionError as error:
+        raise OutcomeUnknownError(f"{what}, and then etcd was lost: {error}") from None
 
 
 def _unknown(cause: str) -> OutcomeUnknownError:

@@ -81,8 +81,7 @@ class Store:
     @on_loop
     async def set(self, key: Text, value: Text) -> None:
         """Set `key` to `value`."""
-        pair = self._slot(key), value_bytes(value)
-        await values.set_all(self._session, [pair], self._deadline())
+        await values.set_one(self._session, self._slot(key), value_bytes(value), self._deadline())
 
     @on_loop
     async def get(self, key: Text) -> bytes:

@@ -1,15 +1,16 @@
 """Reading and replacing values, which may be counters or too large for one request."""
 
 import asyncio
+import functools
 import itertools
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from asyncrdzv._etcd import CompactedError, KeyValue, Span, ops
 from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._store import layout
 from asyncrdzv._store.layout import PIECE_BYTES, Slot
-from asyncrdzv._store.session import Session, batches
+from asyncrdzv._store.session import Session, batches, partly_applied
 from asyncrdzv._store.waits import Missing, wait_for
 from asyncrdzv._time import Deadline
 from asyncrdzv.errors import StoreTimeoutError
@@ -128,21 +129,28 @@ async def _replace(
     return applied
 
 
+async def set_one(session: Session, slot: Slot, value: bytes, deadline: Deadline) -> None:
+    for losses in itertools.count(1):
+        if await _replace(session, slot, value, (), deadline):
+            return
+        await give_way(slot, losses, deadline)
+
+
 async def set_all(
     session: Session, pairs: Iterable[tuple[Slot, bytes]], deadline: Deadline
 ) -> None:
+    steps: list[Callable[[], Awaitable[object]]] = []
     small = []
     for slot, value in {pair[0].stem: pair for pair in pairs}.values():
         if len(value) <= PIECE_BYTES:
             small.append(_replacing(session, slot, layout.inline(value), ()))
-            continue
-        for losses in itertools.count(1):
-            if await _replace(session, slot, value, (), deadline):
-                break
-            await give_way(slot, losses, deadline)
-    for batch in batches(small, list):
-        if batch:
-            await session.write(batch, deadline)
+        else:
+            steps.append(functools.partial(set_one, session, slot, value, deadline))
+    steps += (functools.partial(session.write, each, deadline) for each in batches(small, list))
+    await steps[0]()
+    with partly_applied("some of the keys were set"):
+        for step in steps[1:]:
+            await step()
 
 
 async def update(

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import shutil
 import traceback
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -61,6 +63,15 @@ async def test_failover_among_members_with_a_certificate_each(pem):
             member.kill()
             assert [m.round for m in await join_all(nodes)] == [round] * 2
             await asyncio.to_thread(member.restart)
+
+
+async def test_a_tls_file_may_be_missing_at_a_reconnect(pem, tmp_path):
+    async with tls_etcd(pem, 1) as etcd:
+        rotated = Path(shutil.copy(pem.ca, tmp_path))
+        (a,), _ = await form(f"{etcd.url}?cacert={rotated}&{pem.client}", "a")
+        rotated.unlink()
+        await asyncio.to_thread(etcd.members[0].restart)
+        assert (await a.join()).round == 2
 
 
 async def test_each_tls_mistake_is_named(pem, shared_etcd):

@@ -1,5 +1,7 @@
 """One etcd, behind a proxy that loses, delays and cuts."""
 
+import asyncio
+
 import pytest
 
 from asyncrdzv import EtcdConnectionError, Job, OutcomeUnknownError, StaleRoundError, Store
@@ -91,6 +93,31 @@ async def test_a_write_that_arrives_late_does_not_undo_a_later_one(url, proxy_to
     await store.set("k", "third")
     await deliver_late()
     assert await store.get("k") == b"third"
+
+
+async def test_a_cancelled_write_does_not_undo_the_next(url, proxy_to):
+    proxy = await proxy_to(url)
+    store = Store(proxy.url, prefix="p")
+    await store.set("k", "first")
+    proxy.hold()
+    cancelled = await start(store.set("k", "cancelled"))
+    await proxy.holds(b"cancelled")
+    deliver_late = proxy.abandon()
+    cancelled.cancel()
+    await asyncio.wait([cancelled])
+    await store.set("k", "next")
+    await deliver_late()
+    assert await store.get("k") == b"next"
+
+
+async def test_a_barrier_that_has_counted_does_not_claim_to_have_written_nothing(url, proxy_to):
+    proxy = await proxy_to(url)
+    waiter = await start(Store(proxy.url, prefix="p").barrier("b", 2, timeout=3))
+    await Store(url, prefix="p").wait(["b"])
+    proxy.refusing = True
+    proxy.cut()
+    with pytest.raises(OutcomeUnknownError):
+        await waiter
 
 
 async def test_a_deposed_coordinators_commit_is_refused(url, proxy_to):

@@ -20,7 +20,7 @@ async def gather(spawn, url, names, min_nodes, **options):
     await status_when(url, lambda status: status.coordinator == names[0])
     await asyncio.gather(nodes[0].result(), *(each.join() for each in nodes[1:]))
     if options.get("lifeline", True):
-        await asyncio.gather(*(each.run(f"watched_by({min(2, len(names) - 1)})") for each in nodes))
+        await asyncio.gather(*(each.run(f"watched_by({min(3, len(names) - 1)})") for each in nodes))
     return {each.node_id: each for each in nodes}
 
 
@@ -92,9 +92,10 @@ async def test_the_lifeline_spares_a_paused_node(spawn, url):
     assert await nodes["b"].run("m.store.add('n', 1)") == 1
 
 
-async def test_two_neighbours_die_at_once(spawn, url):
-    nodes = await gather(spawn, url, "bacde", 1, **BY_LIFELINE)
-    victims = nodes.pop("b"), nodes.pop("c")
+@pytest.mark.parametrize("names", ["bc", "bcd"])
+async def test_neighbours_die_at_once(spawn, url, names):
+    nodes = await gather(spawn, url, f"{names}aef", 1, **BY_LIFELINE)
+    victims = [nodes.pop(name) for name in names]
     for each in victims:
         each.pause()
     await asyncio.gather(*(each.kill() for each in victims))

@@ -15,6 +15,7 @@ from asyncrdzv import (
     Node,
     RendezvousError,
     StaleRoundError,
+    _runtime,
 )
 from asyncrdzv._rendezvous import participant
 from tests.support import KEPT, Raw, form, ids, join_all, node, reaches, start, status_when, waiting
@@ -103,6 +104,31 @@ async def test_a_spare_outwaits_its_timeout_and_takes_the_next_hole(url):
     assert not spare.done()
     await b.leave()
     assert ((await a.join()).rank, (await spare).rank) == (0, 1)
+
+
+async def test_a_spare_times_out_once_the_members_have_left(url):
+    nodes, _ = await form(url, "ab")
+    spare = await start(node(url, "s", 2, join_timeout=2).join())
+    await waiting(url, "s")
+    for each in nodes:
+        await each.leave()
+    with pytest.raises(JoinTimeoutError, match="1 of 2 nodes"):
+        await spare
+
+
+async def test_a_node_that_missed_a_whole_term_of_office_stands_again(url):
+    (a,), _ = await form(url, "a")
+    registration = a._node._registration
+
+    async def lose_an_election():
+        duties = registration._duties
+        duties._task.cancel()
+        await asyncio.wait([duties._task])
+        duties._office = 0
+
+    await _runtime.call(lose_an_election())
+    await Raw(url).delete("jobs/job/control/coordinator")
+    assert (await a.join()).round == 2
 
 
 async def test_a_survivor_beyond_node_unit_becomes_a_spare(url):

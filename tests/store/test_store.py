@@ -2,6 +2,7 @@ import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from threading import current_thread
 
 import pytest
 
@@ -173,6 +174,11 @@ async def test_a_foreign_value_is_named_and_can_be_replaced(store, url):
             await call
     await store.set("k", "v")
     assert await store.get("k") == b"v"
+
+
+async def test_a_generator_of_keys_runs_in_the_callers_thread(store):
+    await store.multi_set((name for name in "a"), values=(current_thread().name for _ in "a"))
+    assert await store.get("a") == current_thread().name.encode()
 
 
 def test_the_blocking_twin_has_every_method_and_serves_threads(url):
