@@ -1,75 +1,22 @@
-"""Time asyncrdzv beside torch and plain aetcd. A whole run rewrites docs/performance.md."""
+"""Starts run.py as a plain script, in the environment that the measurements need.
 
-import argparse
-import gc
-import logging
+c10d and etcd-v2 call `inspect.stack()` at each step of a join. Under `python -m`, runpy's frames
+make that many times slower, which would be unfair to them.
+"""
+
 import os
-import resource
 import sys
 from pathlib import Path
 
-# grpc and torch read these on import.
-os.environ |= {
-    "GRPC_ENABLE_FORK_SUPPORT": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    # TCPStore looks up the name of each loopback peer in DNS, where a lost query costs 5 s.
-    "RES_OPTIONS": "attempts:0",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
-}
-
-import torch.distributed.elastic.rendezvous.c10d_rendezvous_backend
-import torch.distributed.elastic.rendezvous.etcd_rendezvous
-import torch.distributed.elastic.rendezvous.etcd_rendezvous_backend  # noqa: F401
-
-import asyncrdzv.torch._handler  # noqa: F401
-from asyncrdzv._local import custom_etcd
-from tests.benchmarks import commits, idle, page, rounds, scale, stores, training
-from tests.benchmarks.figures import Bench
-from tests.benchmarks.processes import now
-from tests.support import ROOT
-
-ROWS = {
-    "first": rounds.first,
-    "regroup": rounds.regroup,
-    "training": training.training,
-    "commit": commits.commit,
-    "store": stores.store,
-    "idle": idle.idle,
-    "scale": scale.scale,
-}
-
-
-def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
-    parser.add_argument("--ours", action="store_true", help="skip torch's backends and EtcdStore")
-    parser.add_argument("--quick", action="store_true", help="one repeat, to see that a row works")
-    parser.add_argument("--page", type=Path, help="rewrite this copy of the page, after any run")
-    args = parser.parse_args()
-    if unknown := [row for row in args.rows if row not in ROWS]:
-        parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
-    whole = not (args.rows or args.ours or args.quick)
-    path = args.page or (ROOT / "docs/performance.md" if whole else None)
-    if path and not (path.is_file() and page.BEGIN in path.read_text(encoding="utf-8")):
-        parser.error(f"{path} must be a page with the line {page.BEGIN}")
-
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    logging.basicConfig(filename=os.devnull)  # Nodes pay for their warnings, but show none.
-    logging.disable(logging.INFO)  # torch's etcd backend has a handler of its own.
-    gc.freeze()  # Or each forked node's first collection would copy all of torch's objects.
-    findings, start = [], now()
-    with custom_etcd(flags=lambda index: ["--enable-v2=true"]) as etcd:
-        bench = Bench(etcd, baselines=not args.ours, quick=args.quick)
-        for row in args.rows or ROWS:
-            print(f"{row} (at {now() - start:.0f} s)", file=sys.stderr, flush=True)
-            findings.append(ROWS[row](bench))
-    print(f"done in {now() - start:.0f} s", file=sys.stderr)
-    print(page.markdown(findings))
-    if path:
-        page.write(path, findings)
-
-
 if __name__ == "__main__":
-    main()
+    here = Path(__file__).resolve().parent
+    os.environ |= {
+        "PYTHONPATH": str(here.parent.parent),
+        "GRPC_ENABLE_FORK_SUPPORT": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        # TCPStore looks up the name of each loopback peer in DNS, where a lost query costs 5 s.
+        "RES_OPTIONS": "attempts:0",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }
+    os.execv(sys.executable, [sys.executable, "-P", str(here / "run.py"), *sys.argv[1:]])

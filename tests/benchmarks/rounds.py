@@ -21,7 +21,7 @@ from tests.benchmarks.processes import (
 OURS, PLAIN = "asyncrdzv", "asyncrdzv, plain `join()`"
 FLOOR, LONE_FLOOR = "floor, a process a node", "floor, one process"
 
-_FIRST_LIMIT, _REGROUP_LIMIT = 20, 70
+_FIRST_LIMIT, _REGROUP_LIMIT = 15, 70
 
 
 def first(bench):
@@ -39,7 +39,7 @@ def first(bench):
         torch = {}
         for name, backend in TORCH.items() if bench.baselines else ():
             runs = _first_rounds(bench.etcd.url, (Handler, *backend), size, size)
-            torch[name] = Timing.of(f"{name}, {size}", runs, bench.repeats(3), budget=12)
+            torch[name] = Timing.of(f"{name}, {size}", runs, bench.repeats(3), budget=10)
         column |= torch
         work = f"First round, {size} nodes"
         targets += [

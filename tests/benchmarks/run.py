@@ -1,0 +1,67 @@
+"""Time asyncrdzv beside torch and plain aetcd. A whole run rewrites docs/performance.md."""
+
+import argparse
+import gc
+import inspect
+import logging
+import os
+import resource
+import sys
+from pathlib import Path
+
+import torch.distributed.elastic.rendezvous.c10d_rendezvous_backend
+import torch.distributed.elastic.rendezvous.etcd_rendezvous
+import torch.distributed.elastic.rendezvous.etcd_rendezvous_backend  # noqa: F401
+
+import asyncrdzv.torch._handler  # noqa: F401
+from asyncrdzv._local import custom_etcd
+from tests.benchmarks import commits, idle, page, rounds, scale, stores, training
+from tests.benchmarks.figures import Bench
+from tests.benchmarks.processes import now
+from tests.support import ROOT
+
+ROWS = {
+    "first": rounds.first,
+    "regroup": rounds.regroup,
+    "training": training.training,
+    "commit": commits.commit,
+    "store": stores.store,
+    "idle": idle.idle,
+    "scale": scale.scale,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
+    parser.add_argument("--ours", action="store_true", help="skip torch's backends and EtcdStore")
+    parser.add_argument("--quick", action="store_true", help="one repeat, to see that a row works")
+    parser.add_argument("--page", type=Path, help="rewrite this copy of the page, after any run")
+    args = parser.parse_args()
+    if unknown := [row for row in args.rows if row not in ROWS]:
+        parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
+    whole = not (args.rows or args.ours or args.quick)
+    path = args.page or (ROOT / "docs/performance.md" if whole else None)
+    if path and not (path.is_file() and page.BEGIN in path.read_text(encoding="utf-8")):
+        parser.error(f"{path} must be a page with the line {page.BEGIN}")
+
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    logging.basicConfig(filename=os.devnull)  # Nodes pay for their warnings, but show none.
+    logging.disable(logging.INFO)  # torch's etcd backend has a handler of its own.
+    inspect.stack()  # Fills caches that each of torch's nodes would fill in its warm-up.
+    gc.freeze()  # Or each forked node's first collection would copy all of torch's objects.
+    findings, start = [], now()
+    with custom_etcd(flags=lambda index: ["--enable-v2=true"]) as etcd:
+        bench = Bench(etcd, baselines=not args.ours, quick=args.quick)
+        for row in args.rows or ROWS:
+            print(f"{row} (at {now() - start:.0f} s)", file=sys.stderr, flush=True)
+            findings.append(ROWS[row](bench))
+    print(f"done in {now() - start:.0f} s", file=sys.stderr)
+    print(page.markdown(findings))
+    if path:
+        page.write(path, findings)
+
+
+if __name__ == "__main__":
+    main()
