@@ -4,9 +4,11 @@ import asyncio
 import statistics
 import time
 
-from asyncrdzv import Rendezvous
+from asyncrdzv import Rendezvous, _runtime
+from asyncrdzv._etcd import parse_url
+from asyncrdzv._protocol.keys import JobKeys
 from asyncrdzv._rendezvous.config import MAX_NODES
-from tests.benchmarks.contenders import Plan, Seat, disconnect
+from tests.benchmarks.contenders import Plan, Seat, aetcd_client, disconnect
 from tests.benchmarks.figures import Findings, Table, Target, Timing, duration, number, size
 from tests.benchmarks.processes import (
     SETTLE,
@@ -45,6 +47,11 @@ class Crowd:
         sleep_until(start)
         return self._each(self._join)
 
+    def join_as_a_follower(self, plan):
+        """A node with a process to itself would be the first, and so the coordinator."""
+        _runtime.block(_has_coordinator(plan))
+        return self.join(0)
+
     def regroup(self):
         return self._each(self._regroup)
 
@@ -61,6 +68,14 @@ class Crowd:
     async def _regroup(self, node):
         await self._memberships[node].changed()
         return await self._join(node)
+
+
+async def _has_coordinator(plan):
+    key = JobKeys(parse_url(plan.url).prefix, plan.run_id).coordinator
+    async with aetcd_client(plan.url) as client:
+        watch = await client.watch(key)
+        if await client.get(key) is None:
+            await anext(aiter(watch))
 
 
 def scale(bench):
@@ -115,7 +130,7 @@ def _runs(etcd, nodes, runs):
                 start = starting_gun(len(crowds))
                 for crowd in survivors:
                     crowd.send("join", start)
-                victim.send("join", start + 0.05)  # Late, or it would be the coordinator.
+                victim.send("join_as_a_follower", plan)
                 first["seconds"] = span(results(crowds), nodes, start)
                 time.sleep(SETTLE)
             for crowd in survivors:
