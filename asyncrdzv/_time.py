@@ -56,6 +56,10 @@ class Deadline:
 NEVER = Deadline()
 
 
+def earliest(*deadlines: Deadline) -> Deadline:
+    return min(deadlines, key=lambda each: each._end, default=NEVER)
+
+
 class Signal:
     """Wakes the tasks that wait for some state to change."""
 

@@ -1,6 +1,7 @@
 """Requests to a cluster: failover, login and retries, on a connection that a process shares."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 import re
@@ -162,6 +163,14 @@ class Connection:
             log.info("connected to etcd at %s after %.1f s", link.endpoint, waited)
             self._failures = 0
         self._proven = True
+
+    async def warm_up(self) -> None:
+        """Begin to connect. Any failure is left for the first request to report."""
+        with contextlib.suppress(ConfigError):
+            self._users += 1
+            self._link = self._link or self._open()
+            self._link.connect()
+        self._release()
 
     async def local_address(self) -> str | None:
         """This machine's address on its route to etcd."""

@@ -48,6 +48,9 @@ class Link:
     def auth(self) -> Any:
         return rpc.AuthStub(self._channel)
 
+    def connect(self) -> None:
+        self._channel.get_state(try_to_connect=True)
+
     def calling(self, method: Any, *args: object, **options: object) -> "_Calling":
         """Start a call that ends with the `with` block or with the link."""
         if self._closed:

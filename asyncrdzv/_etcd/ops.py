@@ -1,6 +1,6 @@
 """The parts of a transaction, and its reply. Every KV request of ours is one transaction."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from aetcd import rpc
@@ -41,26 +41,30 @@ class Span(NamedTuple):
 class Reply:
     """What a transaction did: each `get` and each nested `when` that it reached, in order."""
 
-    __slots__ = ("found", "nested", "revision", "succeeded")
-
     def __init__(self, response: Any) -> None:
+        self._response = response
         self.revision: int = response.header.revision
         self.succeeded: bool = response.succeeded
-        self.found: list[Found] = []
-        self.nested: list[bool] = []
-        self._collect(response)
 
-    def _collect(self, response: Any) -> None:
-        for each in response.responses:
-            kind = each.WhichOneof("response")
-            if kind == "response_range":
-                self.found.append(each.response_range)
-            elif kind == "response_txn":
-                self.nested.append(each.response_txn.succeeded)
-                self._collect(each.response_txn)
+    @property
+    def found(self) -> list[Found]:
+        return [each.response_range for each in _reached(self._response, "response_range")]
+
+    @property
+    def nested(self) -> list[bool]:
+        return [each.response_txn.succeeded for each in _reached(self._response, "response_txn")]
 
     def by_key(self) -> dict[bytes, KeyValue]:
         return {kv.key: kv for found in self.found for kv in found.kvs}
+
+
+def _reached(response: Any, wanted: str) -> Iterator[Any]:
+    for each in response.responses:
+        kind = each.WhichOneof("response")
+        if kind == wanted:
+            yield each
+        if kind == "response_txn":
+            yield from _reached(each.response_txn, wanted)
 
 
 def _span(where: bytes | Span) -> Span:

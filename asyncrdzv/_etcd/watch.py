@@ -39,6 +39,9 @@ class Watch:
         self._updates: list[Update] = []
         self._must_list = False
         self._revision = 0
+        #: The revision from which the first stream began, until there is a second.
+        self._first_began: int | None = None
+        self._streams = 0
         self._error: RendezvousError | None = None
         self._task = _runtime.spawn(self._run())
 
@@ -71,6 +74,8 @@ class Watch:
     def listed(self, revision: int) -> None:
         """The reader has seen everything up to `revision`."""
         self._revision = max(self._revision, revision)
+        if self._first_began is not None and self._first_began <= revision:
+            self._must_list = False
         self._updates = [each for each in self._updates if each.kv.mod_revision > revision]
 
     async def _run(self) -> None:
@@ -111,7 +116,11 @@ class Watch:
     def _receive(self, response: Any, *, resumed: bool) -> None:
         if response.created:
             self._refusals = 0
-            if not resumed:
+            self._streams += 1
+            began = response.header.revision
+            self._first_began = began if self._streams == 1 else None
+            # A list from before the first stream serves too, if nothing was written in between.
+            if not resumed and (self._streams > 1 or began > self._revision):
                 self._must_list, self._revision = True, 0
                 self._updates.clear()
         # Older etcds can repeat events. One response holds all the events of a revision.

@@ -30,9 +30,12 @@ def neighbours(round: Round, rank: int) -> set[Seat]:
 
 @functools.lru_cache(maxsize=8)
 def _across_hosts(round: Round) -> dict[int, int]:
-    """With ranks grouped by host, a step as long as the largest group leaves any group."""
+    """With ranks grouped by host, a step as long as the largest group leaves any group.
+
+    On one host any step will do, and a short one changes for few nodes when one is lost.
+    """
     hosts = [seat.lifeline.rpartition(":")[0] for seat in round.seats]
     order = sorted(range(len(hosts)), key=hosts.__getitem__)
     sizes = Counter(hosts).values()
-    step = max(sizes) if len(sizes) > 1 else max(3, len(hosts) // 2)
+    step = max(sizes) if len(sizes) > 1 else min(max(3, len(hosts) // 2), 7)
     return {rank: order[(place + step) % len(order)] for place, rank in enumerate(order)}

@@ -15,15 +15,16 @@ from asyncrdzv._rendezvous.lifeline import Watcher
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._rendezvous.site import Site, put
 from asyncrdzv._runtime import log
-from asyncrdzv._time import NEVER, Deadline, Signal
+from asyncrdzv._time import NEVER, Deadline, Signal, earliest
 from asyncrdzv.errors import RendezvousError
 
 #: The run's keys outlive its last coordinator by this long, plus two of a node's leases.
 RUN_TTL = 120
 _STRAGGLERS_AT_ONCE = 100
 _MOST_GUARDED = 256
-#: Most first rounds form sooner than this, and need no lifelines before they do.
-_GUARD_DELAY = 0.25
+#: Nodes that start together form their round sooner than this. Until then, moving the run to
+#: its own lease is left to that commit, and the waiting nodes' lifelines are left alone.
+_RUSH_SECONDS = 0.25
 _RETRY_SECONDS = 5
 
 
@@ -53,7 +54,7 @@ class Coordinator:
         self._run_lease = self._new_lease.id if self._new_lease else run.lease
         self._signal = Signal()
         self._timers: dict[Timer, tuple[int, Deadline]] = {}
-        self._guard_from = Deadline(_GUARD_DELAY)
+        self._rush = Deadline(_RUSH_SECONDS)
 
     async def lead(self) -> None:
         """Plan until cancelled or deposed. Errors stop no job: they are logged and outlasted."""
@@ -118,14 +119,13 @@ class Coordinator:
         soonest = self._run_timers(view)
         if action := view.planner.decide():
             await self._carry_out(action, view, watch)
+        elif not view.planner.round.number and not self._rush.passed:
+            await self._signal.until(lambda: watch.news, earliest(soonest, self._rush))
         elif self._new_lease:
             await self._write(view, [])
         else:
-            if view.planner.round.number or self._guard_from.passed:
-                waiting = itertools.islice(view.planner.newcomers.values(), _MOST_GUARDED)
-                self._watcher.watch("coordinator", (member.seat for member in waiting))
-            else:
-                soonest = min(soonest, self._guard_from, key=lambda each: each.remaining)
+            waiting = itertools.islice(view.planner.newcomers.values(), _MOST_GUARDED)
+            self._watcher.watch("coordinator", (member.seat for member in waiting))
             await self._signal.until(lambda: watch.news, soonest)
 
     def _run_timers(self, view: View) -> Deadline:
@@ -140,7 +140,7 @@ class Coordinator:
             else:
                 running[timer] = generation, deadline
         self._timers = running
-        return min((each for _, each in running.values()), key=lambda d: d.remaining, default=NEVER)
+        return earliest(*(deadline for _, deadline in running.values()))
 
     async def _carry_out(self, action: Action, view: View, watch: Watch) -> None:
         keys, lease = self._site.keys, self._run_lease

@@ -78,7 +78,7 @@ class Listener:
 
     def _resume(self) -> None:
         if self._socket in _sockets:
-            self._loop.add_reader(self._socket, self._accept)
+            self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
         try:
@@ -93,7 +93,7 @@ class Listener:
             caller.send(self._greeting)
         if len(self._callers) < _MOST_CALLERS:
             self._callers.add(caller)
-            self._loop.add_reader(caller, self._hang_up, caller)
+            self._loop.add_reader(caller.fileno(), self._hang_up, caller)
         else:
             _close(caller)
 

@@ -12,7 +12,7 @@ from asyncrdzv._rendezvous.registration import Registration
 from asyncrdzv._rendezvous.site import Site
 from asyncrdzv._rendezvous.tenure import Tenure
 from asyncrdzv._runtime import log
-from asyncrdzv._time import NEVER, Deadline
+from asyncrdzv._time import Deadline, earliest
 from asyncrdzv.errors import (
     EtcdConnectionError,
     EvictedError,
@@ -136,7 +136,7 @@ class Participant:
         report = Deadline(FIRST_REPORT)
         while not settled():
             spare = registration.spare
-            soonest = min(report, NEVER if spare else clock, key=lambda each: each.remaining)
+            soonest = report if spare else earliest(report, clock)
             moved = await registration.changed.until(
                 lambda was=spare: settled() or registration.spare != was,  # type: ignore[misc]
                 soonest,

@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import logging
 
 from attrs import evolve
 
@@ -83,7 +84,6 @@ class Registration:
         self._tasks.append(_runtime.spawn(renewing))
         await self._listen()  # Only now is etcd's name sure to resolve.
         check_fits_roster(self._me.seat, self._config.settings)
-        self._watch.take()  # If the watch stands by now, the admission's reply serves as its list.
         try:
             reply = await Admission(site, self._config.settings, self._me, past, deadline).run()
         except LeaseGoneError:
@@ -265,7 +265,9 @@ class Registration:
     def _lose(self, error: RendezvousError | None = None) -> None:
         self.error = error
         cause = error or "its lease lapsed, it was left out as a straggler, or the run has gone"
-        log.warning("%s: %r has lost its place: %s", self._site, self._me.node_id, cause)
+        # Before any round, a run can go with its first node, and the others just start another.
+        level = logging.WARNING if self.round or error else logging.INFO
+        log.log(level, "%s: %r has lost its place: %s", self._site, self._me.node_id, cause)
         if self.tenure:
             self.tenure.advance_by_self("over", "evicted")
         self._stop()

@@ -56,8 +56,10 @@ class _Lane:
     earlier write of the lane that was given up on. The value tells which write has landed.
     """
 
-    def __init__(self, root: bytes) -> None:
-        self.key = root + b"writers/" + secrets.token_hex(8).encode()
+    def __init__(self, scope: Scope) -> None:
+        self.key = scope.root + b"writers/" + secrets.token_hex(8).encode()
+        #: What a write that fails its compares reads, to learn why.
+        self.inquiry = [ops.get(self.key), ops.when(scope.fence, [])]
         self.revision = 0
         self.count = 0
 
@@ -114,7 +116,7 @@ class Session:
         # and that of a write which was just cancelled is waited for.
         if dying := {task for task in self._writing if task and task.cancelling()}:
             await self._lane_freed.until(lambda: not dying & self._writing)
-        lane = self._idle_lanes.pop() if self._idle_lanes else _Lane(self.scope.root)
+        lane = self._idle_lanes.pop() if self._idle_lanes else _Lane(self.scope)
         body = [each for each in (before, *parts, after) if each is not None]
         self._writing.add(writer := asyncio.current_task())
         try:
@@ -149,19 +151,18 @@ class Session:
             lease = await scope.writer_lease(deadline)
             # The puts are not nested, since etcd would not hold those against its quota.
             compares = [*scope.fence, *only_if, ops.written_at(lane.key, lane.revision)]
-            inquiry = [ops.get(lane.key), ops.when(scope.fence, [])]
             try:
                 reply = await scope.connection.txn(
                     compares,
                     [*body, ops.put(lane.key, stamp, lease)],
-                    inquiry,
+                    lane.inquiry,
                     deadline=deadline,
                     on_doubt=lambda: doubts.append(None),
                 )
             except UnansweredError as error:
                 raise _unknown(str(error)) from None
             except FullError:  # etcd can apply the write that fills it, and still refuse it.
-                reply = await scope.connection.read(inquiry[0], deadline=deadline)
+                reply = await scope.connection.read(ops.get(lane.key), deadline=deadline)
                 if [kv.value for kv in reply.found[0].kvs] != [applied]:
                     raise
                 return reply.found[0].kvs[0].mod_revision

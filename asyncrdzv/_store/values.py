@@ -130,6 +130,9 @@ async def _replace(
 
 
 async def set_one(session: Session, slot: Slot, value: bytes, deadline: Deadline) -> None:
+    if len(value) <= PIECE_BYTES:
+        await session.write(_replacing(session, slot, layout.inline(value), ()), deadline)
+        return
     for losses in itertools.count(1):
         if await _replace(session, slot, value, (), deadline):
             return

@@ -20,7 +20,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
-from asyncrdzv._etcd import local_address, parse_url
+from asyncrdzv._etcd import connect, local_address, parse_url
 from asyncrdzv._local import LocalEtcd
 from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous
 from asyncrdzv._runtime import block, log
@@ -90,6 +90,7 @@ class Handler(RendezvousHandler):
                 "give each job its own id",
                 self._url,
             )
+        block(connect(self._url.cluster).warm_up())
         # After a signal, torchrun exits without calling shutdown().
         atexit.register(self._close, min(conf.close_timeout, _SIGNALLED_SECONDS))
 

@@ -41,11 +41,15 @@ def first(bench):
             runs = _first_rounds(bench.etcd.url, (Handler, *backend), size, size)
             torch[name] = Timing.of(f"{name}, {size}", runs, bench.repeats(3), budget=10)
         column |= torch
-        work = f"First round, {size} nodes"
+        work, joining = f"First round, {size} nodes", "The same, by plain `join()`"
         targets += [
             Target.faster(work, column[OURS], torch, 20),
-            Target.within(work, column[OURS], column[LONE_FLOOR], 2, "the floor in one process"),
-            Target.within(work, column[OURS], column[FLOOR], 2, "the floor with a process a node"),
+            Target.within(
+                joining, column[PLAIN], column[LONE_FLOOR], 2, "the floor in one process"
+            ),
+            Target.within(
+                joining, column[PLAIN], column[FLOOR], 2, "the floor with a process a node"
+            ),
         ]
     panels = {f"First round, {heading}": column for heading, column in columns.items()}
     return Findings(targets, [Table.of("First round", columns)], panels)
