@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from concurrent import futures
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -64,7 +65,8 @@ def abort_when_broken(membership: Membership, *, on_rejoin: bool) -> Iterator[fu
     broken = _runtime.submit(membership._broken())
 
     def watch() -> None:
-        futures.wait([broken, ended], return_when=futures.FIRST_COMPLETED)  # type: ignore[misc]
+        either: list[futures.Future[Any]] = [broken, ended]
+        futures.wait(either, return_when=futures.FIRST_COMPLETED)
         if ended.done() or broken.cancelled():
             return
         if broken.result().reason == "rejoined" and not on_rejoin:

@@ -73,12 +73,12 @@ class ElasticState:
                 f"has {objects}; make it with the same arguments everywhere"
             )
         for name, saved in state_dict.items():
-            given = self._given.get(name)
+            untouched = name in self._given and self._given[name] is values.get(name)
             if name in objects:
                 values[name].load_state_dict(saved)
-            elif given is not None and given is values.get(name) and _fits(saved, given):
+            elif untouched and _fits(saved, values[name]):
                 with torch.no_grad():  # In place, since an optimizer may hold this tensor.
-                    given.copy_(saved)
+                    values[name].copy_(saved)
             elif name != _HEADER:
                 setattr(self, name, saved)
         self._commits = header["commits"]
