@@ -7,11 +7,15 @@ import pytest
 
 import asyncrdzv
 from asyncrdzv import _runtime
+from asyncrdzv._local.binary import find_etcd
 from tests.faults.proxy import Proxy
 from tests.support import KEPT, Process
 
-# torch looks up the name of each TCPStore peer. Keep that away from DNS, which can take seconds.
-os.environ["RES_OPTIONS"] = "attempts:0"
+
+def pytest_configure():
+    find_etcd()  # It may have to be downloaded: once, and while DNS still works.
+    # torch looks up the name of each TCPStore peer. Keep that from DNS, which can take seconds.
+    os.environ["RES_OPTIONS"] = "attempts:0"
 
 
 @pytest.fixture(scope="session")
