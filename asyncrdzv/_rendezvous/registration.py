@@ -7,7 +7,17 @@ import logging
 from attrs import evolve
 
 from asyncrdzv import _runtime
-from asyncrdzv._etcd import KeyValue, Lease, LeaseGoneError, Reply, Watch, keep_alive, ops, revoke
+from asyncrdzv._etcd import (
+    FullError,
+    KeyValue,
+    Lease,
+    LeaseGoneError,
+    Reply,
+    Watch,
+    keep_alive,
+    ops,
+    revoke,
+)
 from asyncrdzv._protocol.records import (
     Cause,
     Changes,
@@ -186,9 +196,6 @@ class Registration:
 
     async def _follow(self) -> None:
         site = self._site
-        reads = [
-            ops.get(each) for each in (site.control, self._key, site.keys.evicted(self._lease.id))
-        ]
         try:
             while not self.ended:
                 await self._news.until(lambda: self._watch.news or self._in_doubt)
@@ -202,11 +209,25 @@ class Registration:
                         self._control[kv.key] = kv
                 if updates is None or self._in_doubt:
                     self._in_doubt = False
-                    self._take_list(await site.connection.read(*reads, deadline=NEVER))
+                    self._take_list(await self._list())
                 else:
                     self._react()
         except RendezvousError as error:
             self._lose(error)
+
+    async def _list(self) -> Reply:
+        site = self._site
+        reads = (
+            ops.get(site.control),
+            ops.get(self._key),
+            ops.get(site.keys.evicted(self._lease.id)),
+        )
+        while True:
+            try:
+                return await site.connection.read(*reads, deadline=NEVER)
+            except FullError as error:  # Older etcds refuse even reads. That must end no round.
+                log.error("%s: %s", site, error)
+                await asyncio.sleep(self._lease.ttl)
 
     def _hear(self, notice: Ousted) -> None:
         if notice.how == "reset" or self._lease.id in notice.registrations:

@@ -8,9 +8,12 @@ import os
 import sys
 from pathlib import Path
 
+from asyncrdzv._local.binary import find_etcd
+
 if __name__ == "__main__":
     here = Path(__file__).resolve().parent
     os.environ |= {
+        "ASYNCRDZV_ETCD": find_etcd(),  # A download needs DNS, which is turned off below.
         "PYTHONPATH": str(here.parent.parent),
         "GRPC_ENABLE_FORK_SUPPORT": "0",
         "GLOO_SOCKET_IFNAME": "lo",

@@ -1,5 +1,7 @@
 """An etcd that is full, or holds what we did not write."""
 
+import asyncio
+
 import pytest
 
 from asyncrdzv import Job, RendezvousError
@@ -10,7 +12,6 @@ from tests.support import Raw, form, join_all, logged, node, reaches
 async def test_a_full_etcd_names_the_remedy_and_ends_no_round():
     async with custom_etcd(flags=lambda _: ["--quota-backend-bytes=2000000"]) as etcd:
         _, (m,) = await form(etcd.url, "a")
-        await m.store.set("k", "v")
 
         async def fill():
             while True:
@@ -19,7 +20,8 @@ async def test_a_full_etcd_names_the_remedy_and_ends_no_round():
         for call in (fill(), node(etcd.url, "b").join()):
             with pytest.raises(RendezvousError, match="is full; run etcdctl compact, defrag"):
                 await call
-        assert (m.state, await m.store.get("k")) == ("current", b"v")
+        await asyncio.to_thread(etcd.members[0].restart)  # The node then lists its keys again.
+        assert await m.changed(1.5) is None
 
 
 @pytest.mark.parametrize(
