@@ -103,7 +103,14 @@ class Connection:
                 longest *= 2  # It may be a large message on a slow link. Pings find a dead one.
                 raise
 
-        return self.retry(attempt, deadline, on_doubt)
+        def to_the_end(link: Link) -> Awaitable[Any]:
+            task = _runtime.spawn(attempt(link))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            return asyncio.shield(task)
+
+        # gRPC leaks a kilobyte for each call that is cancelled in flight. Background work, which
+        # has no deadline, is cancelled as a matter of routine, so its tries run their course.
+        return self.retry(to_the_end if deadline is NEVER else attempt, deadline, on_doubt)
 
     async def retry(
         self,

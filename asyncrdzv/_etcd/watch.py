@@ -43,7 +43,7 @@ class Watch:
         self._first_began: int | None = None
         self._streams = 0
         self._error: RendezvousError | None = None
-        self._task = _runtime.spawn(self._run())
+        self._task: asyncio.Task[None] | None = _runtime.spawn(self._run())
 
     def __enter__(self) -> Self:
         return self
@@ -52,7 +52,10 @@ class Watch:
         self.close()
 
     def close(self) -> None:
-        self._task.cancel()
+        # Letting go of both frees the stream's buffers now, and not at the next full collection.
+        if self._task:
+            self._task.cancel()
+        self._task, self._wake = None, lambda: None
 
     @property
     def news(self) -> bool:

@@ -78,8 +78,8 @@ class Admission:
             [ops.when([ops.absent(self._site.overview)], starting)],
         )
         free = map(ops.absent, (self._key, keys.finished, *self._bars))
-        return await self._site.connection.read(
-            ops.when(free, [entering]), *self._reads, deadline=self._deadline
+        return await self._site.connection.txn(
+            (), [ops.when(free, [entering]), *self._reads], deadline=self._deadline
         )
 
     async def _clear_the_way(self) -> Reply | None:
@@ -140,8 +140,8 @@ class Admission:
         )
         parts = site.eviction("replaced", holder.lease, run.lease) if holder else []
         parts += self._put_me, ops.when([ops.absent(keys.coordinator)], [self._put_coordinator])
-        reply = await site.connection.read(
-            ops.when(unchanged, parts), *self._reads, deadline=self._deadline
+        reply = await site.connection.txn(
+            (), [ops.when(unchanged, parts), *self._reads], deadline=self._deadline
         )
         if holder and self._is_in(reply):
             site.revoke_soon(holder.lease, 10)

@@ -61,6 +61,7 @@ class Duties:
     def _stop_task(self) -> None:
         if self._task:
             self._task.cancel()
+        self._task = None
 
     def _place(self, round: Round | None) -> int:
         """This node's place in line: its rank, or else a random one behind the ranks."""

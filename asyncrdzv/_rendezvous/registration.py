@@ -299,8 +299,8 @@ class Registration:
     def _stop(self) -> None:
         self.ended = True
         self._watch.close()
-        for task in self._tasks:
-            task.cancel()
+        while self._tasks:
+            self._tasks.pop().cancel()
         if self._duties:
             self._duties.close()
         self.changed.notify()
