@@ -40,7 +40,7 @@ def train(pipe, phases):
 if __name__ == "__main__":
     context = multiprocessing.get_context("fork")
     urls, phases = context.Queue(), context.Barrier(3, timeout=120)
-    ranks = [context.Process(target=train, args=(urls, phases)) for _ in range(2)]
+    ranks = [context.Process(target=train, args=(urls, phases), daemon=True) for _ in range(2)]
     for rank in ranks:
         rank.start()
     with LocalEtcd() as etcd:
