@@ -82,7 +82,12 @@ class Supervisor:
                 del self.processes[node_id]
 
     def say(self, text):
-        print(f"{self.run_id}: {text}", flush=True)
+        say(self.run_id, text)
+
+
+def say(run_id, text):
+    """One write for the whole line, since the workers share the supervisor's output."""
+    print(f"{run_id}: {text}\n", end="", flush=True)
 
 
 async def supervise(args):
@@ -116,7 +121,7 @@ async def work(args):
                     # A newcomer learns from the survivors how far they have come.
                     step = max(map(int, await membership.all_gather("resume", str(step))))
                     if membership.rank == 0:
-                        print(f"{run_id}: working from step {step}", flush=True)
+                        say(run_id, f"working from step {step}")
                     while step < args.steps and membership.state == "current":
                         if (step, node_id) == (args.crash_at, "worker-0.0"):
                             signal.raise_signal(signal.SIGKILL)

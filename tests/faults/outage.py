@@ -12,7 +12,7 @@ from asyncrdzv.torch import process_group
 TTL = 3
 
 
-def train(pipe, phases):
+def train(pipe, phases, reports):
     with BlockingRendezvous(pipe.get(), run_id="job", min_nodes=2, lease_ttl=TTL) as rendezvous:
         membership = rendezvous.join()
         with process_group(membership, "gloo"):
@@ -32,15 +32,19 @@ def train(pipe, phases):
         membership.barrier("etcd is back")
         state = membership.state
         membership.barrier("all have looked")
-        print(
+        reports.put(
             f"rank {membership.rank}: trained through the outage: round {membership.round}, {state}"
         )
 
 
 if __name__ == "__main__":
     context = multiprocessing.get_context("fork")
-    urls, phases = context.Queue(), context.Barrier(3, timeout=120)
-    ranks = [context.Process(target=train, args=(urls, phases), daemon=True) for _ in range(2)]
+    urls, phases, reports = shared = (
+        context.Queue(),
+        context.Barrier(3, timeout=120),
+        context.Queue(),
+    )
+    ranks = [context.Process(target=train, args=shared, daemon=True) for _ in range(2)]
     for rank in ranks:
         rank.start()
     with LocalEtcd() as etcd:
@@ -50,5 +54,7 @@ if __name__ == "__main__":
             phases.wait()
             between()
             phases.wait()
+        for _ in ranks:  # Only this process prints, since two could mix their lines.
+            print(reports.get(timeout=120))
         for rank in ranks:
             rank.join()
