@@ -67,31 +67,39 @@ def _interruptible(future: asyncio.Future[T]) -> asyncio.Future[T]:
 
 def block(work: Work[T]) -> T:
     """Block this thread until `work` ends. An interrupt cancels it."""
-    # This is the store's hot path, where a bare lock costs far less than a concurrent future.
+    # This is the store's hot path. A bare lock costs far less than a concurrent future, and the
+    # task releases it itself, a turn of the loop sooner than a callback would.
     loop, done = _loop_for(work), threading.Lock()
-    tasks: list[asyncio.Task[T]] = []
+    tasks: list[asyncio.Task[None]] = []
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    async def run() -> None:
+        try:
+            results.append(await work)
+        except asyncio.CancelledError:
+            errors.append(SystemExit())  # A caller that still waits is a daemon thread, at exit.
+        except BaseException as error:
+            errors.append(error)
+        _tasks.discard(tasks.pop())
+        done.release()
 
     def start() -> None:
-        tasks.append(task := loop.create_task(work))
+        tasks.append(task := loop.create_task(run()))
         _tasks.add(task)
-        task.add_done_callback(finish)
-
-    def finish(task: asyncio.Task[T]) -> None:
-        _tasks.discard(task)
-        task.cancelled() or task.exception()  # Or an interrupted caller's error would be logged.
-        done.release()
 
     done.acquire()
     try:
         loop.call_soon_threadsafe(start)
         done.acquire()
     except BaseException:
-        loop.call_soon_threadsafe(lambda: [task.cancel() for task in tasks])
+        # A turn later, so that the task has begun.
+        loop.call_soon_threadsafe(loop.call_soon, lambda: [task.cancel() for task in tasks])
         raise
-    if tasks[0].cancelled():
-        raise SystemExit  # The interpreter is exiting, so this is a daemon thread.
-    # An error's traceback holds this frame. Holding the task too would keep its node alive.
-    return tasks.pop().result()
+    if errors:
+        # An error's traceback holds this frame. Holding the error too would keep its node alive.
+        raise errors.pop()
+    return results.pop()
 
 
 def on_loop(method: Callable[P, Work[T]]) -> Callable[P, Work[T]]:
@@ -120,11 +128,13 @@ def blocking(
 
 def _bind(method: Callable[..., Work[T]], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work[T]:
     """A generator among the arguments is the user's code, so it runs here and not on the loop."""
+    if kwargs:
+        kwargs = {name: _drained(each) for name, each in kwargs.items()}
+    return method(*map(_drained, args), **kwargs)
 
-    def drained(value: object) -> object:
-        return list(value) if hasattr(value, "__next__") else value  # type: ignore[call-overload]
 
-    return method(*map(drained, args), **{name: drained(each) for name, each in kwargs.items()})
+def _drained(value: Any) -> object:
+    return list(value) if hasattr(value, "__next__") else value
 
 
 def spawn(work: Work[T]) -> asyncio.Task[T]:

@@ -9,7 +9,7 @@ from asyncrdzv._etcd.connection import Connection, UnansweredError, connect
 from asyncrdzv._etcd.failures import CompactedError, FullError, LeaseGoneError
 from asyncrdzv._etcd.lease import Lease, keep_alive, revoke
 from asyncrdzv._etcd.ops import KeyValue, Reply, Span
-from asyncrdzv._etcd.url import Url, local_address, parse_url
+from asyncrdzv._etcd.url import Url, parse_url
 from asyncrdzv._etcd.watch import Update, Watch
 
 __all__ = [
@@ -27,7 +27,6 @@ __all__ = [
     "Watch",
     "connect",
     "keep_alive",
-    "local_address",
     "parse_url",
     "revoke",
 ]

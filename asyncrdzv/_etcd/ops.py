@@ -5,10 +5,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from aetcd import rpc
 
-Op: TypeAlias = Any
-Compare: TypeAlias = Any
+# Dictionaries of a message's fields. protobuf builds a request from them in place, where it would
+# copy each nested message.
+Op: TypeAlias = dict[str, Any]
+Compare: TypeAlias = dict[str, Any]
 
 _EQUAL, _GREATER, _LESS = rpc.Compare.EQUAL, rpc.Compare.GREATER, rpc.Compare.LESS
+_CREATE, _MOD, _VERSION = rpc.Compare.CREATE, rpc.Compare.MOD, rpc.Compare.VERSION
+_LEASE, _VALUE = rpc.Compare.LEASE, rpc.Compare.VALUE
 
 
 class KeyValue(Protocol):
@@ -67,40 +71,36 @@ def _reached(response: Any, wanted: str) -> Iterator[Any]:
             yield from _reached(each.response_txn, wanted)
 
 
-def _span(where: bytes | Span) -> Span:
-    return Span(where) if isinstance(where, bytes) else where
+def _span(where: bytes | Span) -> dict[str, Any]:
+    return {"key": where} if isinstance(where, bytes) else {"key": where[0], "range_end": where[1]}
 
 
 def get(where: bytes | Span, *, oldest_first: int = False, **options: int) -> Op:
     """`options` are those of etcd's range: `revision`, `limit`, `keys_only`, `count_only`."""
-    start, end = _span(where)
     if oldest_first:
         options.update(sort_target=rpc.RangeRequest.CREATE, sort_order=rpc.RangeRequest.ASCEND)
-    return rpc.RequestOp(request_range=rpc.RangeRequest(key=start, range_end=end, **options))
+    return {"request_range": _span(where) | options}
 
 
 def put(key: bytes, value: bytes, lease: int) -> Op:
-    return rpc.RequestOp(request_put=rpc.PutRequest(key=key, value=value, lease=lease))
+    return {"request_put": {"key": key, "value": value, "lease": lease}}
 
 
 def delete(where: bytes | Span) -> Op:
-    start, end = _span(where)
-    return rpc.RequestOp(request_delete_range=rpc.DeleteRangeRequest(key=start, range_end=end))
+    return {"request_delete_range": _span(where)}
 
 
 def when(compares: Iterable[Compare], then: Iterable[Op], otherwise: Iterable[Op] = ()) -> Op:
     """A nested transaction. Its compares see the state from before the outermost one."""
-    nested = rpc.TxnRequest(compare=compares, success=then, failure=otherwise)
-    return rpc.RequestOp(request_txn=nested)
+    return {"request_txn": {"compare": [*compares], "success": [*then], "failure": [*otherwise]}}
 
 
 def size(parts: Iterable[Op]) -> int:
-    return sum(part.ByteSize() for part in parts)
+    return int(rpc.TxnRequest(success=parts).ByteSize())
 
 
 def _compare(where: bytes | Span, target: int, result: int, **operand: int | bytes) -> Compare:
-    start, end = _span(where)
-    return rpc.Compare(key=start, range_end=end, target=target, result=result, **operand)
+    return {**_span(where), "target": target, "result": result, **operand}
 
 
 def absent(where: bytes | Span) -> Compare:
@@ -108,41 +108,41 @@ def absent(where: bytes | Span) -> Compare:
 
 
 def exists(key: bytes) -> Compare:
-    return _compare(key, rpc.Compare.CREATE, _GREATER, create_revision=0)
+    return _compare(key, _CREATE, _GREATER, create_revision=0)
 
 
 def created_at(where: bytes | Span, revision: int) -> Compare:
-    return _compare(where, rpc.Compare.CREATE, _EQUAL, create_revision=revision)
+    return _compare(where, _CREATE, _EQUAL, create_revision=revision)
 
 
 def written_at(key: bytes, revision: int) -> Compare:
     """The key was last written at `revision`; 0 says that it is absent."""
-    return _compare(key, rpc.Compare.MOD, _EQUAL, mod_revision=revision)
+    return _compare(key, _MOD, _EQUAL, mod_revision=revision)
 
 
 def unwritten_since(where: Span, revision: int) -> Compare:
     """No key that is there now was written after `revision`. Blind to deletions."""
-    return _compare(where, rpc.Compare.MOD, _LESS, mod_revision=revision + 1)
+    return _compare(where, _MOD, _LESS, mod_revision=revision + 1)
 
 
 def written_times(key: bytes, count: int) -> Compare:
-    return _compare(key, rpc.Compare.VERSION, _EQUAL, version=count)
+    return _compare(key, _VERSION, _EQUAL, version=count)
 
 
 def held_by(key: bytes, lease: int) -> Compare:
-    return _compare(key, rpc.Compare.LEASE, _EQUAL, lease=lease)
+    return _compare(key, _LEASE, _EQUAL, lease=lease)
 
 
 def value_is(key: bytes, value: bytes) -> Compare:
-    return _compare(key, rpc.Compare.VALUE, _EQUAL, value=value)
+    return _compare(key, _VALUE, _EQUAL, value=value)
 
 
 def value_above(key: bytes, value: bytes) -> Compare:
     """The key exists, and its value sorts after `value`."""
-    return _compare(key, rpc.Compare.VALUE, _GREATER, value=value)
+    return _compare(key, _VALUE, _GREATER, value=value)
 
 
 def pin(gets: Iterable[Op], revision: int) -> None:
     """Make these reads see the keys as they were at `revision`."""
     for each in gets:
-        each.request_range.revision = revision
+        each["request_range"]["revision"] = revision

@@ -78,12 +78,8 @@ def parse_url(text: str) -> Url:
     return Url(Cluster(endpoints, _USES_TLS[scheme], user, password, **files), f"/{prefix}")
 
 
-def local_address(url: Url) -> str | None:
-    """This machine's address on its route to etcd. Sends nothing, but may look up a name."""
-    return route_source(url.cluster.endpoints)
-
-
 def route_source(endpoints: Iterable[Endpoint], flags: int = 0) -> str | None:
+    """This machine's address on its route to them. Sends nothing, but may look up a name."""
     for endpoint in endpoints:
         with contextlib.suppress(OSError):
             found = socket.getaddrinfo(

@@ -174,4 +174,5 @@ class Planner:
     def _next_round(self, size: int) -> Round:
         survivors = {self.round.ranks[each]: member for each, member in self.rejoined.items()}
         roster = ranks.assign(survivors, self.newcomers.values(), size)
-        return Round(self.round.number + 1, tuple(member.seat for member in roster))
+        seats = tuple(member.seat for member in roster)
+        return Round(self.round.number + 1, seats, roster[0].master)

@@ -4,6 +4,7 @@ A registration is one life of a node in a run. Its id is that of its lease, writ
 """
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
@@ -99,6 +100,8 @@ class Member:
     lifeline: str = ""
     #: The fencing token of the last round that it has given up.
     gave_up: int = 0
+    #: The `host:port` at which it will serve the others if its next round makes it rank 0.
+    master: str = ""
 
     @property
     def seat(self) -> "Seat":
@@ -112,6 +115,7 @@ class Member:
             "meta": dict(self.meta),
             "lifeline": self.lifeline,
             "gave_up": self.gave_up,
+            "master": self.master,
         }
 
     @classmethod
@@ -123,6 +127,7 @@ class Member:
             {name: _checked(text, str) for name, text in fields["meta"].items()},
             _checked(fields["lifeline"], str),
             _checked(fields["gave_up"], int),
+            _checked(fields["master"], str),
         )
 
 
@@ -143,6 +148,8 @@ class Round:
 
     number: int
     seats: tuple[Seat, ...]
+    #: That of rank 0, so that nobody has to ask for it.
+    master: str = ""
 
     @functools.cached_property
     def ranks(self) -> dict[int, int]:
@@ -150,15 +157,18 @@ class Round:
         return {seat.registration: rank for rank, seat in enumerate(self.seats)}
 
     def dump(self) -> dict[str, Any]:
-        return {"number": self.number, "roster": [seat.dump() for seat in self.seats]}
+        roster = [seat.dump() for seat in self.seats]
+        return {"number": self.number, "master": self.master, "roster": roster}
 
     @classmethod
     def load(cls, fields: Any) -> Self:
-        seats = (
-            Seat(_checked(line[0], str), int(line[1], 16), _checked(line[2], str))
-            for line in fields["roster"]
-        )
-        return cls(_checked(fields["number"], int), tuple(seats))
+        # Every node reads every line in each round, so this goes by columns, without a Python loop.
+        ids, hexes, lifelines, *_ = zip(*fields["roster"], strict=False)
+        if set(map(type, ids + lifelines)) != {str}:
+            raise TypeError(ids, lifelines)
+        lines = zip(ids, map(int, hexes, itertools.repeat(16)), lifelines, strict=True)
+        seats = tuple(map(tuple.__new__, itertools.repeat(Seat), lines))
+        return cls(_checked(fields["number"], int), seats, _checked(fields["master"], str))
 
 
 @functools.lru_cache(maxsize=8)

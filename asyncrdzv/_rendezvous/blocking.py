@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, Self
 
 from asyncrdzv import _runtime
 from asyncrdzv._rendezvous.membership import Membership, RoundFacts
+from asyncrdzv._rendezvous.registration import Offer
 from asyncrdzv._rendezvous.rendezvous import Rendezvous
 from asyncrdzv._runtime import blocking
 from asyncrdzv._store import BlockingStore
@@ -68,8 +69,11 @@ class BlockingRendezvous:
 
     def join(self) -> BlockingMembership:
         """Give up the present round, if any, and wait for the next. Interrupting this leaves."""
+        return self._join(None)
+
+    def _join(self, offer: Offer | None) -> BlockingMembership:
         try:
-            tenure = _runtime.block(self._async._node.join())
+            tenure = _runtime.block(self._async._node.join(offer))
             return BlockingMembership(self._async._membership(tenure))
         except RendezvousError:
             raise

@@ -12,7 +12,6 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 
-from asyncrdzv import _runtime
 from asyncrdzv._protocol.records import Seat
 
 _GREETING = b"asyncrdzv %016x\n"
@@ -33,7 +32,10 @@ def _adopt(sock: socket.socket) -> socket.socket:
 
 
 def _open(host: str) -> socket.socket:
-    return _adopt(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
+    """Raises `OSError` unless `host` is an IP address: looking a name up would block the loop."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    socket.inet_pton(family, host.partition("%")[0])
+    return _adopt(socket.socket(family))
 
 
 def _close(sock: socket.socket) -> None:
@@ -104,20 +106,32 @@ class Listener:
             _close(sock)
 
 
+def listen(hosts: Iterable[str | None], port: int, registration: int) -> Listener:
+    """Listen on the first of `hosts` that is an IP address of this machine, or raise `OSError`."""
+    failure = OSError("no route to etcd")
+    for host in hosts:
+        if host and host.strip("0.:"):  # Others could not connect to "any address".
+            try:
+                return Listener(host, port, registration)
+            except OSError as error:
+                failure = error
+    raise failure
+
+
 class Watcher:
     def __init__(self, on_death: Callable[[Seat], None], *, enabled: bool) -> None:
         self._enabled = enabled
         self._on_death = on_death
         self._wanted: dict[str, set[Seat]] = {}
-        self._tasks: dict[Seat, asyncio.Task[None]] = {}
+        self._lines: dict[Seat, _Line] = {}
         self._pruning: asyncio.TimerHandle | None = None
 
     def watch(self, duty: str, seats: Iterable[Seat]) -> None:
         """Set whom to watch for one of the node's duties."""
         before = self._wanted.get(duty, set())
         self._wanted[duty] = wanted = {seat for seat in seats if seat.lifeline and self._enabled}
-        for seat in wanted - self._tasks.keys():
-            self._tasks[seat] = _runtime.spawn(self._watch(seat))
+        for seat in wanted - self._lines.keys():
+            self._lines[seat] = _Line(seat, self._on_death)
         if before - wanted and self._pruning is None:
             self._pruning = asyncio.get_running_loop().call_later(_OVERLAP, self._prune)
 
@@ -129,49 +143,74 @@ class Watcher:
         if self._pruning:
             self._pruning.cancel()
         self._pruning = None
-        for seat in set(self._tasks).difference(*self._wanted.values()):
-            self._tasks.pop(seat).cancel()
-
-    async def _watch(self, seat: Seat) -> None:
-        if await _dies(seat):
-            self._on_death(seat)
+        for seat in set(self._lines).difference(*self._wanted.values()):
+            self._lines.pop(seat).close()
 
 
-async def _dies(seat: Seat) -> bool:
-    """Returns true once the node is known dead, and false once its lifeline can tell no more."""
-    loop = asyncio.get_running_loop()
-    host, _, port = seat.lifeline.rpartition(":")
-    greeted, pause = False, 0.0
-    while True:
-        started = time.monotonic()
+class _Line:
+    """Watches one node, until it is known dead or its lifeline can tell no more.
+
+    All nodes open their lines right after a commit, and a task for each would double that work.
+    """
+
+    def __init__(self, seat: Seat, on_death: Callable[[Seat], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._seat = seat
+        self._on_death = on_death
+        self._greeting = _GREETING % seat.registration
+        self._greeted = False
+        self._pause = 0.0
+        self._socket: socket.socket | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._dial()
+
+    def close(self) -> None:
+        if self._socket:
+            self._loop.remove_reader(self._socket.fileno())
+            _close(self._socket)
+        if self._timer:
+            self._timer.cancel()
+        self._socket = self._timer = None
+
+    def _dial(self) -> None:
+        host, _, port = self._seat.lifeline.rpartition(":")
+        self._heard, self._dialled = b"", time.monotonic()
         try:
-            with contextlib.ExitStack() as stack:
-                sock = _open(host)
-                stack.callback(_close, sock)
-                await loop.sock_connect(sock, (host, int(port)))
-                greeting = await _greeting(sock)
-                if greeting == _GREETING % seat.registration:
-                    greeted = True
-                    if await loop.sock_recv(sock, 1) == _FAREWELL:
-                        return False
-                elif greeting.startswith(_PREAMBLE) and len(greeting) == _GREETING_BYTES:
-                    return greeted
-        except ConnectionRefusedError:
-            return greeted
-        except (OSError, ValueError, OverflowError):
-            pass
-        if not greeted:
-            return False
-        # A dying process closes its listener a moment after its connections, so try again soon.
-        lasted = time.monotonic() - started > _LONGEST_PAUSE
-        await asyncio.sleep(0 if lasted else pause)
-        pause = 0.001 if lasted else min(2 * pause + 0.001, _LONGEST_PAUSE)
+            self._socket = sock = _open(host)
+            with contextlib.suppress(BlockingIOError):
+                sock.connect((host, int(port)))
+        except (OSError, ValueError, OverflowError) as error:
+            self._end(proves_death=isinstance(error, ConnectionRefusedError))
+        else:
+            self._loop.add_reader(sock.fileno(), self._read, sock)  # A failure wakes it too.
 
+    def _read(self, sock: socket.socket) -> None:
+        try:
+            more = sock.recv(_GREETING_BYTES + 1)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._end(proves_death=isinstance(error, ConnectionRefusedError))
+            return
+        self._heard += more
+        greeting, rest = self._heard[:_GREETING_BYTES], self._heard[_GREETING_BYTES:]
+        if greeting == self._greeting:
+            self._greeted = True
+            if rest == _FAREWELL:
+                self.close()
+            elif rest or not more:
+                self._end(proves_death=False)
+        elif len(greeting) == _GREETING_BYTES:
+            self._end(proves_death=greeting.startswith(_PREAMBLE))
+        elif not more:
+            self._end(proves_death=False)
 
-async def _greeting(sock: socket.socket) -> bytes:
-    loop, received = asyncio.get_running_loop(), b""
-    while len(received) < _GREETING_BYTES:
-        if not (more := await loop.sock_recv(sock, _GREETING_BYTES - len(received))):
-            break
-        received += more
-    return received
+    def _end(self, *, proves_death: bool) -> None:
+        self.close()
+        if self._greeted and proves_death:
+            self._on_death(self._seat)
+        elif self._greeted:
+            # A dying process closes its listener a moment after its connections, so try again soon.
+            pause = 0 if time.monotonic() - self._dialled > _LONGEST_PAUSE else self._pause
+            self._timer = self._loop.call_later(pause, self._dial)
+            self._pause = min(2 * pause + 0.001, _LONGEST_PAUSE)

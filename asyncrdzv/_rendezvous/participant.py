@@ -8,7 +8,7 @@ from asyncrdzv import _runtime
 from asyncrdzv._rendezvous.admission import Past, finished_error
 from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.observer import holdup, read_status
-from asyncrdzv._rendezvous.registration import Registration
+from asyncrdzv._rendezvous.registration import Offer, Registration
 from asyncrdzv._rendezvous.site import Site
 from asyncrdzv._rendezvous.tenure import Tenure
 from asyncrdzv._runtime import log
@@ -40,14 +40,14 @@ class Participant:
         #: What `join` raises from now on: an eviction for good, a finish until the next `leave`.
         self._verdict: RendezvousError | None = None
 
-    async def join(self) -> Tenure:
+    async def join(self, offer: Offer | None = None) -> Tenure:
         if self._joining:
             raise RendezvousError(
                 "this node is in join() already; use one Rendezvous for each node"
             )
         if self._verdict:
             raise copy.copy(self._verdict)
-        self._joining = asyncio.create_task(self._join())
+        self._joining = asyncio.create_task(self._join(offer))
         try:
             return await self._joining
         except asyncio.CancelledError:
@@ -102,14 +102,14 @@ class Participant:
     async def _leave_at_exit(self) -> None:
         await self.leave(clean=not hasattr(sys, "last_value"), patience=HASTY)
 
-    async def _join(self) -> Tenure:
+    async def _join(self, offer: Offer | None) -> Tenure:
         clock = Deadline(self.config.join_timeout)
         if self._leaving:
             await asyncio.shield(self._leaving)
         registration = self._registration
         if registration and not (registration.ended or registration.finished):
             if tenure := registration.running:
-                await registration.give_up(tenure, clock)
+                await registration.give_up(tenure, offer, clock)
         elif registration and registration.finished and not registration.error:
             raise finished_error(self.site)
         past: Past | None = None
@@ -120,7 +120,7 @@ class Participant:
                 past = (registration and registration.past) or past
                 registration = self._registration = Registration(self.site, self.config)
                 _runtime.users.add(self._leave_at_exit)
-                await registration.open(past, clock)
+                await registration.open(past, offer, clock)
             clock = await self._wait(registration, clock)
             if (tenure := registration.running) and not registration.ended:
                 return tenure

@@ -1,43 +1,41 @@
-"""One life of a node in a run: its lease, its key, and its one watch, on `control/`."""
+"""One life of a node in a run: from the grant of its lease, through its rounds, to its end."""
 
 import asyncio
-import ipaddress
 import logging
+from typing import NamedTuple
 
 from attrs import evolve
 
 from asyncrdzv import _runtime
-from asyncrdzv._etcd import (
-    FullError,
-    KeyValue,
-    Lease,
-    LeaseGoneError,
-    Reply,
-    Watch,
-    keep_alive,
-    ops,
-    revoke,
-)
+from asyncrdzv._etcd import KeyValue, Lease, LeaseGoneError, keep_alive, ops, revoke
 from asyncrdzv._protocol.records import (
     Cause,
     Changes,
     Departure,
     Member,
-    Ousted,
     Round,
     State,
     decode,
     decode_round,
 )
-from asyncrdzv._rendezvous.admission import Admission, Past, evicted_error
+from asyncrdzv._rendezvous.admission import Admission, Past
 from asyncrdzv._rendezvous.config import Config, check_fits_roster
+from asyncrdzv._rendezvous.control import Control
 from asyncrdzv._rendezvous.duties import Duties
-from asyncrdzv._rendezvous.lifeline import Listener
+from asyncrdzv._rendezvous.lifeline import Listener, listen
 from asyncrdzv._rendezvous.site import Site, put
 from asyncrdzv._rendezvous.tenure import Tenure
 from asyncrdzv._runtime import log
-from asyncrdzv._time import NEVER, Deadline, Signal
+from asyncrdzv._time import Deadline, Signal
 from asyncrdzv.errors import RendezvousError
+
+
+class Offer(NamedTuple):
+    """Where a node will serve the others, if its next round makes it rank 0."""
+
+    #: `None` for its address on the route to etcd.
+    host: str | None
+    port: int
 
 
 class Registration:
@@ -48,14 +46,12 @@ class Registration:
         self._me = Member(config.node_id, self._lease.id, config.host, config.meta)
         self._key = site.keys.member(config.node_id)
         self._mine = ops.held_by(self._key, self._lease.id)
-        self._control: dict[bytes, KeyValue] = {}
-        self._news = Signal()
-        self._in_doubt = False
+        self._control = Control(site, self._me, self._lease.ttl)
+        self._route: str | None = None
         self._granted = False
         self._tasks: list[asyncio.Task[None]] = []
         self._listener: Listener | None = None
         self._duties: Duties | None = None
-        self._watch = Watch(site.connection, site.control, self._news.notify)
 
         #: Notified when anything below changes.
         self.changed = Signal()
@@ -77,7 +73,7 @@ class Registration:
 
     @property
     def coordinates(self) -> bool:
-        key = self._control.get(self._site.keys.coordinator)
+        key = self._control.keys.get(self._site.keys.coordinator)
         return key is not None and key.lease == self._lease.id
 
     @property
@@ -86,38 +82,42 @@ class Registration:
         beside = self.round is not None and self._lease.id not in self.round.ranks
         return beside and self.round_state == "current"
 
-    async def open(self, past: Past | None, deadline: Deadline) -> None:
+    async def open(self, past: Past | None, offer: Offer | None, deadline: Deadline) -> None:
         site, lease = self._site, self._lease
         await lease.grant(site.connection, deadline)
         self._granted = True
-        renewing = keep_alive(site.connection, lease.id, lease.ttl, self._doubt)
+        renewing = keep_alive(site.connection, lease.id, lease.ttl, self._control.doubt)
         self._tasks.append(_runtime.spawn(renewing))
-        await self._listen()  # Only now is etcd's name sure to resolve.
+        # Only now is etcd's name sure to resolve.
+        self._route = await site.connection.local_address()
+        self._me = evolve(self._me, lifeline=self._listen(), master=self._address_of(offer))
         check_fits_roster(self._me.seat, self._config.settings)
+        await self._control.watching(deadline)
         try:
             reply = await Admission(site, self._config.settings, self._me, past, deadline).run()
         except LeaseGoneError:
             self._lose()
             return
-        run = reply.by_key().get(site.keys.run)
+        self._control.take(reply)
+        run = self._control.keys.get(site.keys.run)
         self.past = Past(lease.id, run.create_revision if run else 0)
         self._duties = Duties(site, self._config, self._me)
-        self._take_list(reply)
+        self._react()
         if not self.ended:
             self._tasks.append(_runtime.spawn(self._follow()))
 
-    async def give_up(self, tenure: Tenure, deadline: Deadline) -> None:
+    async def give_up(self, tenure: Tenure, offer: Offer | None, deadline: Deadline) -> None:
         """Ask for the next round."""
         tenure.advance_by_self("broken", "rejoined")
-        self._me = evolve(self._me, gave_up=tenure.token)
+        self._me = evolve(self._me, gave_up=tenure.token, master=self._address_of(offer))
         rejoining = put(self._key, self._me, self._lease.id)
         reply = await self._site.connection.txn(tenure.fence, [rejoining], deadline=deadline)
         if not reply.succeeded:
-            self._doubt()
+            self._control.doubt()
 
     async def finish(self, linger: float, deadline: Deadline) -> bool:
         """False if the node has lost its place."""
-        run = self._control.get(self._site.keys.run)
+        run = self._control.keys.get(self._site.keys.run)
         if (
             self.ended
             or not run
@@ -163,95 +163,42 @@ class Registration:
         if reply and reply.succeeded and not reply.found[1].count:
             await site.wipe(reply.by_key(), [ops.absent(site.members)], deadline)
 
-    async def _listen(self) -> None:
-        port, host = self._config.lifeline_port, self._config.host
-        if port is None:
-            return
-        failure: object = "no route to etcd"
-        for address in (
-            host if _is_address(host) else None,
-            await self._site.connection.local_address(),
-        ):
+    def _listen(self) -> str:
+        """The lifeline's address, if there is one."""
+        if (port := self._config.lifeline_port) is not None:
             try:
-                if address:
-                    self._listener = Listener(address, port, self._lease.id)
-                    self._me = evolve(self._me, lifeline=self._listener.address)
-                    return
+                self._listener = listen((self._config.host, self._route), port, self._lease.id)
             except OSError as error:
-                failure = error
-        log.warning(
-            "%s: no lifeline (%s), so only its lease shows this node's death", self._site, failure
-        )
+                log.warning(
+                    "%s: no lifeline (%s), so only its lease shows this node's death",
+                    self._site,
+                    error,
+                )
+        return self._listener.address if self._listener else ""
 
-    def _doubt(self) -> None:
-        """Something suggests that the node's key has gone. The key decides."""
-        self._in_doubt = True
-        self._news.notify()
+    def _address_of(self, offer: Offer | None) -> str:
+        return f"{offer.host or self._route or self._config.host}:{offer.port}" if offer else ""
 
     def _refused(self, tenure: Tenure) -> None:
         """A round has gone by. Unless the node had given it up, the node is out."""
         if tenure is self.running:
-            self._doubt()
+            self._control.doubt()
         tenure.advance_by_self("over", "evicted" if tenure is self.running else "rejoined")
 
     async def _follow(self) -> None:
-        site = self._site
         try:
             while not self.ended:
-                await self._news.until(lambda: self._watch.news or self._in_doubt)
-                updates = self._watch.take()
-                for kv, deleted in updates or ():
-                    if deleted:
-                        self._control.pop(kv.key, None)
-                    elif kv.key == site.keys.ousted:
-                        self._hear(decode(Ousted.load, kv.key, kv.value))
-                    else:
-                        self._control[kv.key] = kv
-                if updates is None or self._in_doubt:
-                    self._in_doubt = False
-                    self._take_list(await self._list())
-                else:
-                    self._react()
+                await self._control.advance()
+                self._react()
         except RendezvousError as error:
             self._lose(error)
 
-    async def _list(self) -> Reply:
-        site = self._site
-        reads = (
-            ops.get(site.control),
-            ops.get(self._key),
-            ops.get(site.keys.evicted(self._lease.id)),
-        )
-        while True:
-            try:
-                return await site.connection.read(*reads, deadline=NEVER)
-            except FullError as error:  # Older etcds refuse even reads. That must end no round.
-                log.error("%s: %s", site, error)
-                await asyncio.sleep(self._lease.ttl)
-
-    def _hear(self, notice: Ousted) -> None:
-        if notice.how == "reset" or self._lease.id in notice.registrations:
-            if notice.how != "straggled":
-                raise evicted_error(self._site, self._me.node_id, notice.how)
-            self._in_doubt = True
-
-    def _take_list(self, reply: Reply) -> None:
-        self._watch.listed(reply.revision)
-        self._control = listed = reply.by_key()
-        if mark := listed.get(self._site.keys.evicted(self._lease.id)):
-            how = decode(Departure.load, mark.key, mark.value).how
-            raise evicted_error(self._site, self._me.node_id, how)
-        if self._key in listed and listed[self._key].lease == self._lease.id:
-            self._react()
-        else:
-            self._lose()
-
     def _react(self) -> None:
-        keys, control = self._site.keys, self._control
+        keys, control = self._site.keys, self._control.keys
         run = control.get(keys.run)
         assert self.past
         assert self._duties
-        if not run or run.create_revision != self.past.run:
+        if not (self._control.registered and run and run.create_revision == self.past.run):
             self._lose()
             return
         if key := control.get(keys.round):
@@ -265,7 +212,7 @@ class Registration:
         me = self._lease.id
         self.round = round = decode_round(key.key, key.value)
         changes = Changes(key.mod_revision)
-        if change := self._control.get(self._site.keys.change):
+        if change := self._control.keys.get(self._site.keys.change):
             latest = decode(Changes.load, change.key, change.value)
             changes = latest if latest.token == changes.token else changes
         self.round_state = changes.state
@@ -298,16 +245,9 @@ class Registration:
 
     def _stop(self) -> None:
         self.ended = True
-        self._watch.close()
+        self._control.close()
         while self._tasks:
             self._tasks.pop().cancel()
         if self._duties:
             self._duties.close()
         self.changed.notify()
-
-
-def _is_address(host: str) -> bool:
-    try:
-        return not ipaddress.ip_address(host).is_unspecified
-    except ValueError:
-        return False

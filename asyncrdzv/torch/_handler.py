@@ -3,26 +3,24 @@
 import asyncio
 import atexit
 import contextlib
-import functools
 import logging
 import os
 import socket
-from collections.abc import Callable
 
-from torch.distributed import Store, TCPStore
+from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousConnectionError,
     RendezvousHandler,
     RendezvousInfo,
     RendezvousParameters,
-    RendezvousStoreInfo,
     RendezvousTimeoutError,
 )
 
-from asyncrdzv._etcd import connect, local_address, parse_url
+from asyncrdzv._etcd import connect, parse_url
 from asyncrdzv._local import LocalEtcd
 from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous
+from asyncrdzv._rendezvous.registration import Offer
 from asyncrdzv._runtime import block, log
 from asyncrdzv.errors import (
     ConfigError,
@@ -44,20 +42,6 @@ from asyncrdzv.torch._store import EtcdStore
 _SIGNALLED_SECONDS = 2.0
 
 
-class _Info(RendezvousInfo):
-    """Fetches the master's address on first use."""
-
-    def __init__(
-        self, store: Store, rank: int, world_size: int, find: Callable[[], RendezvousStoreInfo]
-    ) -> None:
-        super().__init__(store, rank, world_size, RendezvousStoreInfo("", 0))
-        self.find_master = functools.cache(find)
-
-    @property
-    def bootstrap_store_info(self) -> RendezvousStoreInfo:
-        return self.find_master()
-
-
 class Handler(RendezvousHandler):
     """One agent's place in a job."""
 
@@ -73,7 +57,6 @@ class Handler(RendezvousHandler):
         url = conf.url or self._start_etcd()
         try:
             self._url = parse_url(url)
-            self._address = parameters.local_addr or local_address(self._url)
             self._rendezvous = BlockingRendezvous(
                 url,
                 run_id=parameters.run_id,
@@ -108,7 +91,10 @@ class Handler(RendezvousHandler):
         if self._membership is None and self._agent is None:
             self._meet_agent()
         while True:
-            self._membership = membership = self._join()
+            with _master.reserve() as reserved:
+                self._membership = membership = self._join(reserved)
+                serves = membership.rank == 0 and _master.is_shared()
+                self._server = _master.serve(reserved) if serves else None
             try:
                 return self._set_up(membership)
             except (
@@ -174,9 +160,10 @@ class Handler(RendezvousHandler):
         if self._membership:
             _blame.announce_stop(self._membership)
 
-    def _join(self) -> BlockingMembership:
+    def _join(self, reserved: socket.socket) -> BlockingMembership:
+        offer = Offer(self._parameters.local_addr, reserved.getsockname()[1])
         try:
-            return self._rendezvous.join()
+            return self._rendezvous._join(offer)
         except JoinTimeoutError as error:
             raise RendezvousTimeoutError(str(error)) from None
         except EtcdConnectionError as error:
@@ -193,18 +180,14 @@ class Handler(RendezvousHandler):
 
     def _set_up(self, membership: BlockingMembership) -> RendezvousInfo:
         store = EtcdStore.from_membership(membership)
-        # etcd's name may not have resolved yet when this agent started.
-        address = self._address or local_address(self._url) or socket.gethostname()
-        self._server = _master.serve(store, address) if membership.rank == 0 else None
-        find = functools.partial(_master.find, store, address, self._url.cluster.endpoints[0].host)
-        info = _Info(store, membership.rank, membership.world_size, find)
+        tenure, etcd_host = membership._tenure, self._url.cluster.endpoints[0].host
+        master = _master.find(tenure.round.master, tenure.me.master, etcd_host)
         if self._agent:
             # Once we return, an error from the store would end the agent. A node that is
             # interrupted in join() leaves cleanly, which ends a barrier but no wait for a key.
             membership.barrier("asyncrdzv/joined")
             self._agent.assign_ranks(store, membership.rank, membership.world_size)
-            info.find_master()
-        return info
+        return RendezvousInfo(store, membership.rank, membership.world_size, master)
 
     def _close(self, patience: float) -> bool:
         atexit.unregister(self._close)

@@ -1,13 +1,19 @@
-"""`MASTER_ADDR` and `MASTER_PORT`: the TCPStore that the agent of rank 0 serves to workers."""
+"""`MASTER_ADDR` and `MASTER_PORT`: the TCPStore that the agent of rank 0 serves to workers.
+
+Every agent binds a port before it joins, and the round carries that of rank 0. So no agent has to
+ask for it, and no other program can take it meanwhile.
+"""
 
 import ipaddress
-import json
 import os
+import socket
 
-from torch.distributed import Store, TCPStore
+from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousStoreInfo
 
-_KEY = "asyncrdzv/master"
+from asyncrdzv.errors import ConfigError
+
+_DUAL_STACK = socket.has_dualstack_ipv6()
 
 
 def is_shared() -> bool:
@@ -15,24 +21,35 @@ def is_shared() -> bool:
     return os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
 
 
-def serve(store: Store, address: str) -> TCPStore | None:
-    """Open an empty TCPStore and publish it. It lives as long as the result.
-
-    Each round has its own, on a new port, out of reach of the last round's stray workers.
-    """
-    server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    store.set(_KEY, json.dumps({"address": address, "port": server.port}))
-    return server if is_shared() else None
+def reserve() -> socket.socket:
+    """A new port on every interface, out of reach of the last round's stray workers."""
+    family = socket.AF_INET6 if _DUAL_STACK else socket.AF_INET
+    return socket.create_server(("", 0), family=family, dualstack_ipv6=_DUAL_STACK)
 
 
-def find(store: Store, own_address: str, etcd_host: str) -> RendezvousStoreInfo:
-    """Wait for what rank 0 publishes."""
-    master = json.loads(store.get(_KEY))
-    address = master["address"]
+def serve(reserved: socket.socket) -> TCPStore:
+    """An empty TCPStore, which takes the socket over and lives as long as the result."""
+    port = reserved.getsockname()[1]
+    return TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=reserved.detach(),
+    )
+
+
+def find(master: str, own_master: str, etcd_host: str) -> RendezvousStoreInfo:
+    """How this node reaches `master`, which rank 0 has offered as this node has `own_master`."""
+    if not master:
+        raise ConfigError(
+            "rank 0 of this job is no torchrun agent; give torchrun an --rdzv-id of its own"
+        )
+    (address, _, port), own_address = master.rpartition(":"), own_master.rpartition(":")[0]
     # A node that reaches etcd over loopback is on etcd's machine, and knows no better address.
     if _is_loopback(address) and not _is_loopback(own_address) and not _is_loopback(etcd_host):
         address = etcd_host
-    return RendezvousStoreInfo(address, master["port"])
+    return RendezvousStoreInfo(address, int(port))
 
 
 def _is_loopback(host: str) -> bool:

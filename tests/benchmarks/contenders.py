@@ -100,7 +100,7 @@ class Plain(Handler):
 
     def prepare(self, plan, index):
         disconnect()
-        self._plan = plan
+        self._plan, self._membership = plan, None
         self._rendezvous = BlockingRendezvous(
             plan.url, run_id=plan.run_id, min_nodes=plan.min_nodes, max_nodes=plan.max_nodes
         )

@@ -8,13 +8,19 @@ from asyncrdzv import Change, Job, Node, Store
 from asyncrdzv._protocol.records import Changes, Departure, Member, Ousted, Round, Settings, encode
 from tests.support import Raw
 
-A = '"node_id":"a/é","registration":"a1","host":"h","meta":{"k":"v"},"lifeline":"::1:9","gave_up":0'
-B = '"node_id":"b","registration":"b2","host":"h","meta":{},"lifeline":"","gave_up":0'
+A = (
+    '"node_id":"a/é","registration":"a1","host":"h","meta":{"k":"v"},"lifeline":"::1:9",'
+    '"gave_up":0,"master":"h:8"'
+)
+B = '"node_id":"b","registration":"b2","host":"h","meta":{},"lifeline":"","gave_up":0,"master":""'
 CAUSE = '{"state":"outdated","reason":"left","nodes":[{' + B + ',"rank":1}]}'
 JOB = {
     "control/run": (Settings, '{"format":1,"min_nodes":1,"max_nodes":4,"node_unit":1}'),
     "control/coordinator": (Member, "{" + A + "}"),
-    "control/round": (Round, '{"number":3,"roster":[["a/é","a1","::1:9"],["b","b2",""]]}'),
+    "control/round": (
+        Round,
+        '{"number":3,"master":"h:8","roster":[["a/é","a1","::1:9"],["b","b2",""]]}',
+    ),
     "control/change": (Changes, '{"token":777,"causes":[' + CAUSE + "]}"),
     "control/ousted": (Ousted, '{"how":"evicted","registrations":["c3"]}'),
     "members/a%2Fé": (Member, "{" + A + "}"),

@@ -5,10 +5,27 @@ import socket
 import pytest
 
 from asyncrdzv._protocol.records import Seat
-from asyncrdzv._rendezvous.lifeline import _MOST_CALLERS, Listener, _dies
+from asyncrdzv._rendezvous.lifeline import _MOST_CALLERS, Listener, _Line
 from tests.support import form, logged, nobody_listening, node
 
 HELLO = b"asyncrdzv 0000000000000007\n"
+
+
+async def dies(seat):
+    """True once a line calls the node dead, and false once it has given up."""
+    verdict = asyncio.get_running_loop().create_future()
+
+    class Line(_Line):
+        def close(self):
+            super().close()
+            self._loop.call_soon(self.note_silence)
+
+        def note_silence(self):
+            if not (verdict.done() or self._socket or self._timer):
+                verdict.set_result(False)
+
+    with contextlib.closing(Line(seat, lambda _: verdict.set_result(True))):
+        return await verdict
 
 
 @contextlib.asynccontextmanager
@@ -32,26 +49,33 @@ async def scripted(*answers):
 
 async def test_a_node_that_was_never_reachable_is_not_called_dead():
     with nobody_listening() as address:
-        assert not await _dies(Seat("n", 7, address))
+        assert not await dies(Seat("n", 7, address))
     async with scripted(HELLO.replace(b"7", b"8")) as seat:
-        assert not await _dies(seat)
+        assert not await dies(seat)
+
+
+@pytest.mark.parametrize("address", ["localhost:{}", "127.0.0.1:{}0000", "127.0.0.1:x{}", "{}"])
+async def test_an_address_that_is_not_numeric_is_not_dialled(address):
+    async with scripted(HELLO, HELLO.replace(b"7", b"8")) as seat:
+        lifeline = address.format(seat.lifeline.rpartition(":")[2])
+        assert not await dies(seat._replace(lifeline=lifeline))
 
 
 async def test_another_node_on_the_port_proves_a_death():
     async with scripted(HELLO, b"", HELLO.replace(b"7", b"8")) as seat:
-        assert await _dies(seat)
+        assert await dies(seat)
 
 
 @pytest.mark.parametrize("then", [[None], [HELLO, HELLO], [b"SSH-2.0-something else entirely\n"]])
 async def test_a_cut_followed_by_silence_or_noise_proves_nothing(then):
     async with scripted(HELLO, *then) as seat:
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(_dies(seat), 0.3)
+            await asyncio.wait_for(dies(seat), 0.3)
 
 
 async def test_a_farewell_is_no_death():
     async with scripted(HELLO + b".") as seat:
-        assert not await _dies(seat)
+        assert not await dies(seat)
 
 
 async def test_strangers_get_a_greeting_and_little_else():
@@ -74,6 +98,15 @@ async def test_a_port_in_use_costs_only_the_lifeline(url):
     with socket.create_server(("127.0.0.1", 0)) as taken, logged("no lifeline") as warning:
         assert (await node(url, "a", lifeline=taken.getsockname()[1]).join()).rank == 0
         assert "Address already in use" in await warning
+
+
+@pytest.mark.parametrize(
+    ("host", "listens_on"),
+    [("127.0.0.2", "127.0.0.2"), *((each, "127.0.0.1") for each in ("0.0.0.0", "::", "gpu-7"))],
+)
+async def test_it_listens_on_the_given_address_or_else_on_the_route_to_etcd(url, host, listens_on):
+    _, (membership,) = await form(url, "a", host=host)
+    assert membership._tenure.me.lifeline.rpartition(":")[0] == listens_on
 
 
 async def test_a_chosen_port_and_no_lifeline(url):

@@ -2,15 +2,15 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
-from torch.distributed import HashStore, TCPStore
+from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousParameters
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 import asyncrdzv
 from asyncrdzv.torch import _blame, _master
+from tests.support import counting
 from tests.torch.zygote import eventually
 
 
@@ -54,6 +54,27 @@ def test_handlers_share_a_store_and_a_master_and_regroup(make, pool):
     alone = handlers[0].next_rendezvous()
     assert (alone.rank, alone.world_size) == (0, 1)
     assert not alone.store.check(["key"])
+    master = alone.bootstrap_store_info
+    assert TCPStore(master.master_addr, master.master_port).add("n", 1) == 1
+
+
+def test_the_masters_address_comes_with_the_round(make, pool, etcd):
+    handlers = [make(4, 4, etcd.url) for _ in range(4)]
+    with counting(etcd) as cost:
+        infos = list(pool.map(lambda handler: handler.next_rendezvous(), handlers))
+
+    assert len({info.bootstrap_store_info.master_port for info in infos}) == 1
+    assert cost["requests"] <= len(handlers) + 3  # And the coordinator's list, move and commit.
+    for handler in handlers:
+        handler.shutdown()
+
+
+def test_a_rank_zero_that_is_no_agent_is_named(make, pool, url):
+    with asyncrdzv.BlockingRendezvous(url, run_id="job", min_nodes=2, host="!first") as plain:
+        joining = pool.submit(plain.join)
+        with pytest.raises(asyncrdzv.ConfigError, match="rank 0 of this job is no torchrun agent"):
+            make(2, 2).next_rendezvous()
+        assert joining.result().rank == 0
 
 
 def test_set_closed_closes_the_job_for_all(make, pool):
@@ -90,19 +111,17 @@ def test_several_nodes_need_an_endpoint(make):
     [
         ("192.0.2.1", "192.0.2.2", "head", "192.0.2.1"),
         ("127.0.0.1", "192.0.2.2", "head", "head"),
+        ("::1", "2001:db8::2", "head", "head"),
+        ("2001:db8::1", "2001:db8::2", "head", "2001:db8::1"),
         ("127.0.0.1", "127.0.0.1", "head", "127.0.0.1"),
         ("127.0.0.1", "192.0.2.2", "localhost", "127.0.0.1"),
     ],
 )
 def test_a_master_on_etcds_machine_is_found_at_etcds_address(published, own, etcd_host, expected):
     # These addresses only pass through as text.
-    store = HashStore()
-    store.set_timeout(timedelta(seconds=60))
-    server = _master.serve(store, published)
+    found = _master.find(f"{published}:7", f"{own}:8", etcd_host)
 
-    found = _master.find(store, own, etcd_host)
-
-    assert (found.master_addr, found.master_port) == (expected, server.port)
+    assert (found.master_addr, found.master_port) == (expected, 7)
 
 
 class TestBlame:
