@@ -5,6 +5,7 @@ Callers hand coroutines to it. No user code runs there, so a user's blocked loop
 
 import asyncio
 import atexit
+import collections
 import concurrent.futures
 import contextlib
 import functools
@@ -37,6 +38,27 @@ _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread | None = None
 _unusable: str | None = None
 _tasks: set[asyncio.Task[Any]] = set()
+
+
+class _Inbox:
+    """`call_soon_threadsafe` for blocking callers, which trades the GIL with them less often."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._calls: collections.deque[Callable[[], object]] = collections.deque()
+        self._reader, self._writer = os.pipe()
+        loop.add_reader(self._reader, self._run)
+
+    def post(self, call: Callable[[], object]) -> None:
+        self._calls.append(call)
+        os.write(self._writer, b".")
+
+    def _run(self) -> None:
+        os.read(self._reader, 4096)
+        while self._calls:
+            self._calls.popleft()()
+
+
+_inbox: _Inbox
 
 
 def submit(work: Work[T]) -> concurrent.futures.Future[T]:
@@ -90,11 +112,11 @@ def block(work: Work[T]) -> T:
 
     done.acquire()
     try:
-        loop.call_soon_threadsafe(start)
+        _inbox.post(start)
         done.acquire()
     except BaseException:
         # A turn later, so that the task has begun.
-        loop.call_soon_threadsafe(loop.call_soon, lambda: [task.cancel() for task in tasks])
+        _inbox.post(lambda: [loop.call_soon(task.cancel) for task in tasks])
         raise
     if errors:
         # An error's traceback holds this frame. Holding the error too would keep its node alive.
@@ -152,10 +174,11 @@ def soon(cleanup: Callable[[], Work[None]]) -> None:
 
 
 def _start() -> asyncio.AbstractEventLoop:
-    global _loop, _thread
+    global _loop, _inbox, _thread
     with _lock:
         if _loop is None:
             loop = asyncio.SelectorEventLoop()
+            _inbox = _Inbox(loop)
             _thread = threading.Thread(target=loop.run_forever, name="asyncrdzv", daemon=True)
             _thread.start()
             _loop = loop

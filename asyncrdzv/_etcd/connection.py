@@ -11,22 +11,22 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from aetcd import rpc
+from grpc.aio import Metadata
 
 from asyncrdzv import _runtime
 from asyncrdzv._etcd import tls
 from asyncrdzv._etcd.failures import Busy, Setback, Silence, TokenExpired, Unwell
 from asyncrdzv._etcd.link import Link
 from asyncrdzv._etcd.ops import Compare, Op, Reply
-from asyncrdzv._etcd.url import Cluster, Endpoint, route_source
+from asyncrdzv._etcd.url import Cluster, route_source
 from asyncrdzv._runtime import log
 from asyncrdzv._time import NEVER, Deadline
 from asyncrdzv.errors import ConfigError, EtcdConnectionError, RendezvousError
 
 T = TypeVar("T")
-Metadata = tuple[tuple[str, str], ...]
 
 #: Makes a member that is cut off from its leader fail, where it would keep a silent watch open.
-NEEDS_LEADER: Metadata = (("hasleader", "true"),)
+NEEDS_LEADER = Metadata(("hasleader", "true"))
 
 #: One try gets the time left to its deadline, within these bounds at first.
 _SHORTEST_TRY, LONGEST_TRY = 2.0, 5.0
@@ -72,11 +72,20 @@ class Connection:
         otherwise: Iterable[Op] = (),
         *,
         deadline: Deadline,
-        on_doubt: Callable[[], None] | None = None,
+        on_doubt: Callable[[], Iterable[Op]] | None = None,
     ) -> Reply:
-        """Run a transaction. It may be sent again, so its compares must make that harmless."""
+        """Run a transaction. It may be sent again, so its compares must make that harmless.
+
+        `on_doubt` hears of each try that may have landed, and gives `otherwise` for the next.
+        """
         request = rpc.TxnRequest(compare=compares, success=then, failure=otherwise)
-        return Reply(await self.unary(lambda link: link.kv.Txn, request, deadline, on_doubt))
+
+        def doubt() -> None:
+            if on_doubt:
+                request.ClearField("failure")
+                request.MergeFrom(rpc.TxnRequest(failure=on_doubt()))
+
+        return Reply(await self.unary(lambda link: link.kv.Txn, request, deadline, doubt))
 
     async def read(self, *gets: Op, deadline: Deadline) -> Reply:
         return await self.txn((), gets, deadline=deadline)
@@ -103,14 +112,17 @@ class Connection:
                 longest *= 2  # It may be a large message on a slow link. Pings find a dead one.
                 raise
 
+        if deadline is not NEVER:
+            return self.retry(attempt, deadline, on_doubt)
+
+        # gRPC leaks a kilobyte for each call that is cancelled in flight. Background work, which
+        # has no deadline, is cancelled as a matter of routine, so its tries run their course.
         def to_the_end(link: Link) -> Awaitable[Any]:
             task = _runtime.spawn(attempt(link))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
             return asyncio.shield(task)
 
-        # gRPC leaks a kilobyte for each call that is cancelled in flight. Background work, which
-        # has no deadline, is cancelled as a matter of routine, so its tries run their course.
-        return self.retry(to_the_end if deadline is NEVER else attempt, deadline, on_doubt)
+        return self.retry(to_the_end, deadline, on_doubt)
 
     async def retry(
         self,
@@ -156,7 +168,7 @@ class Connection:
             return NEEDS_LEADER
         async with self._login_lock:
             if self._login is None:
-                self._login = NEEDS_LEADER + await self._authenticate(link)
+                self._login = await self._authenticate(link)
             return self._login
 
     def forget_login(self, login: Metadata | None) -> None:
@@ -181,10 +193,15 @@ class Connection:
 
     async def local_address(self) -> str | None:
         """This machine's address on its route to etcd."""
-        endpoints: tuple[Endpoint, ...] = self.cluster.endpoints
-        return route_source(endpoints, socket.AI_NUMERICHOST) or await asyncio.to_thread(
-            route_source, endpoints
+        link, endpoints = self._link, self.cluster.endpoints
+        address = (
+            (link and link.local_address)
+            or route_source(endpoints, socket.AI_NUMERICHOST)
+            or await asyncio.to_thread(route_source, endpoints)
         )
+        if link:
+            link.local_address = address
+        return address
 
     def _open(self) -> Link:
         """Certificates are read anew, since they are rotated. Meanwhile a file may be missing."""
@@ -203,11 +220,11 @@ class Connection:
         request = rpc.AuthenticateRequest(name=self.cluster.user, password=self.cluster.password)
         try:
             with link.calling(link.auth.Authenticate, request, timeout=LONGEST_TRY) as call:
-                return (("token", (await call).token),)
+                return Metadata(*NEEDS_LEADER, ("token", (await call).token))
         except RendezvousError as error:
             if "authentication is not enabled" not in str(error):
                 raise
-            return ()
+            return NEEDS_LEADER
 
     async def _note_failure(self, link: Link, setback: Setback) -> None:
         """Move on to the next member, unless another caller has."""

@@ -31,6 +31,8 @@ class Link:
         self.endpoint = endpoint
         #: How many answers have come; tells a slow link from a dead one.
         self.answers = 0
+        #: This machine's address on its route to the cluster, once somebody has asked.
+        self.local_address: str | None = None
         self._cluster = cluster
         self._calls: set[Any] = set()
         self._closed = False
@@ -79,6 +81,8 @@ class _Calling:
         link = self._link
         link._calls.discard(self._call)
         self._call.cancel()
+        if error is None:
+            return
         if isinstance(error, rpc.AioRpcError):
             raise classify(link._cluster, error.code(), error.details() or "") from None
         # gRPC reports a call that `close` has cancelled as if the caller's task had been.

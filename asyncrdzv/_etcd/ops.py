@@ -1,6 +1,6 @@
 """The parts of a transaction, and its reply. Every KV request of ours is one transaction."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from aetcd import rpc
@@ -49,26 +49,31 @@ class Reply:
         self._response = response
         self.revision: int = response.header.revision
         self.succeeded: bool = response.succeeded
+        self._found: list[Found] | None = None
 
     @property
     def found(self) -> list[Found]:
-        return [each.response_range for each in _reached(self._response, "response_range")]
+        if self._found is None:
+            self._found = _reached(self._response, "response_range")
+        return self._found
 
     @property
     def nested(self) -> list[bool]:
-        return [each.response_txn.succeeded for each in _reached(self._response, "response_txn")]
+        return [each.succeeded for each in _reached(self._response, "response_txn")]
 
     def by_key(self) -> dict[bytes, KeyValue]:
         return {kv.key: kv for found in self.found for kv in found.kvs}
 
 
-def _reached(response: Any, wanted: str) -> Iterator[Any]:
+def _reached(response: Any, wanted: str) -> list[Any]:
+    results = []
     for each in response.responses:
         kind = each.WhichOneof("response")
         if kind == wanted:
-            yield each
+            results.append(getattr(each, kind))
         if kind == "response_txn":
-            yield from _reached(each.response_txn, wanted)
+            results += _reached(each.response_txn, wanted)
+    return results
 
 
 def _span(where: bytes | Span) -> dict[str, Any]:

@@ -30,14 +30,17 @@ class DamagedError(RendezvousError):
     """A value in etcd is not one that this release can read."""
 
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+
+
 def encode(fields: object) -> bytes:
-    return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+    return _ENCODER.encode(fields).encode()
 
 
 def decode(load: Callable[[Any], T], key: bytes, value: bytes) -> T:
     name = key.decode(errors="replace")
     try:
-        fields = json.loads(value)
+        fields = json.loads(value.decode())
         if (version := fields.get("format", FORMAT)) > FORMAT:
             raise DamagedError(
                 f"{name!r} in etcd has format {version}, and this asyncrdzv reads format {FORMAT}; "

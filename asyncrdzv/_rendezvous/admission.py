@@ -5,7 +5,7 @@ from typing import NamedTuple
 from asyncrdzv._etcd import KeyValue, Reply, Watch, ops
 from asyncrdzv._protocol.records import Departure, How, Member, Settings, decode, encode
 from asyncrdzv._rendezvous.reports import some
-from asyncrdzv._rendezvous.site import Listed, Site, put
+from asyncrdzv._rendezvous.site import Listed, Site
 from asyncrdzv._runtime import log
 from asyncrdzv._time import Deadline, Signal
 from asyncrdzv.errors import ConfigError, EvictedError, JobFinishedError, JoinTimeoutError
@@ -48,8 +48,9 @@ class Admission:
         self._key = keys.member(me.node_id)
         self._bars = [keys.linger, *([keys.evicted(past.registration)] if past else [])]
         self._reads = [ops.get(site.control), *map(ops.get, (self._key, *self._bars))]
-        self._put_me = put(self._key, me, me.registration)
-        self._put_coordinator = put(keys.coordinator, me, me.registration)
+        record = encode(me.dump())
+        self._put_me = ops.put(self._key, record, me.registration)
+        self._put_coordinator = ops.put(keys.coordinator, record, me.registration)
 
     async def run(self) -> Reply:
         """Returns `control/` and the node's key, as of a moment when it was registered."""

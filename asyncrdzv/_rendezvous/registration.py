@@ -49,6 +49,7 @@ class Registration:
         self._control = Control(site, self._me, self._lease.ttl)
         self._route: str | None = None
         self._granted = False
+        self._token = 0
         self._tasks: list[asyncio.Task[None]] = []
         self._listener: Listener | None = None
         self._duties: Duties | None = None
@@ -210,8 +211,9 @@ class Registration:
 
     def _note_round(self, key: KeyValue) -> None:
         me = self._lease.id
-        self.round = round = decode_round(key.key, key.value)
-        changes = Changes(key.mod_revision)
+        if self.round is None or self._token != key.mod_revision:
+            self.round, self._token = decode_round(key.key, key.value), key.mod_revision
+        round, changes = self.round, Changes(self._token)
         if change := self._control.keys.get(self._site.keys.change):
             latest = decode(Changes.load, change.key, change.value)
             changes = latest if latest.token == changes.token else changes

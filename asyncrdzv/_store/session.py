@@ -143,9 +143,17 @@ class Session:
         self, lane: _Lane, body: Sequence[Op], only_if: Sequence[Compare], deadline: Deadline
     ) -> Reply | int | None:
         """The write's reply; or its revision, if the reply was lost; or `None` if it declined."""
-        scope, doubts = self.scope, list[None]()
+        scope, doubts = self.scope, False
         lane.count += 1
         stamp = applied = b"%d applied" % lane.count
+        # A write without conditions hardly ever fails, and is quicker without the inquiry.
+        inquiry = lane.inquiry if only_if else []
+
+        def on_doubt() -> list[Op]:
+            nonlocal doubts, inquiry
+            doubts, inquiry = True, lane.inquiry
+            return inquiry
+
         while True:
             scope.check()
             lease = await scope.writer_lease(deadline)
@@ -155,9 +163,9 @@ class Session:
                 reply = await scope.connection.txn(
                     compares,
                     [*body, ops.put(lane.key, stamp, lease)],
-                    lane.inquiry,
+                    inquiry,
                     deadline=deadline,
-                    on_doubt=lambda: doubts.append(None),
+                    on_doubt=on_doubt,
                 )
             except UnansweredError as error:
                 raise _unknown(str(error)) from None
@@ -175,6 +183,9 @@ class Session:
             if reply.succeeded:
                 lane.revision = reply.revision
                 return reply if stamp == applied else None
+            if not inquiry:  # No try can have landed, so it is safe to send another.
+                inquiry = lane.inquiry
+                continue
             marker = reply.by_key().get(lane.key)
             expected, lane.revision = lane.revision, marker.mod_revision if marker else 0
             if marker and marker.value in (applied, stamp):

@@ -1,6 +1,7 @@
 """Reading and replacing values, which may be counters or too large for one request."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import random
@@ -86,12 +87,11 @@ async def get(
 
 
 async def get_one(session: Session, slot: Slot, deadline: Deadline) -> bytes:
-    """`get`, with a short cut for the usual case: a small value that is there."""
-    kvs = (await session.fenced([ops.get(slot.value)], deadline)).found[0].kvs
-    if kvs and kvs[-1].key != slot.base:
-        return b"%d" % slot.total(kvs)
-    if kvs and isinstance(value := layout.unpack(kvs[0]), bytes):
-        return value
+    """`get`, with a short cut for the usual case: a value that is there."""
+    reply = await session.fenced([ops.get(slot.value)], deadline)
+    if kvs := reply.found[0].kvs:
+        with contextlib.suppress(CompactedError):
+            return await _assemble(session, slot, kvs, reply.revision, deadline)
     return (await get(session, [slot], deadline, watch_first=not kvs))[0]
 
 

@@ -110,6 +110,20 @@ async def test_a_cancelled_write_does_not_undo_the_next(url, proxy_to):
     assert await store.get("k") == b"next"
 
 
+async def test_a_write_applies_once_after_a_cancelled_one_that_has_landed(url, proxy_to):
+    proxy = await proxy_to(url)
+    store = Store(proxy.url, prefix="p")
+    await store.add("n", 1)
+    proxy.lose_reply_to(b"applied")
+    cancelled = await start(store.add("n", 10))
+    await proxy.holds_a_reply()
+    cancelled.cancel()
+    await asyncio.wait([cancelled])
+    proxy.cut()
+    assert await store.check(["n"])  # Reconnects, so that the next write has no doubts.
+    assert await store.add("n", 100) == 111
+
+
 async def test_a_barrier_that_has_counted_does_not_claim_to_have_written_nothing(url, proxy_to):
     proxy = await proxy_to(url)
     waiter = await start(Store(proxy.url, prefix="p").barrier("b", 2, timeout=3))
