@@ -15,7 +15,8 @@ from asyncrdzv.errors import ConfigError
 MAX_NODES = 16_384
 MAX_META_BYTES = 4096
 _MAX_ROSTER_BYTES = 1_500_000  # etcd takes 1.5 MiB in a request.
-_LEASE_TTLS = 2, 86_400  # etcd raises a smaller one without a word.
+LEAST_TTL = 2  # etcd raises a smaller one without a word.
+_MOST_TTL = 86_400
 
 
 @frozen(kw_only=True)
@@ -59,11 +60,10 @@ def _count(name: str, value: object) -> int:
 
 
 def checked_ttl(value: Duration) -> float:
-    ttl, (least, most) = seconds("lease_ttl", value), _LEASE_TTLS
-    if not least <= ttl <= most:
+    if not LEAST_TTL <= (ttl := seconds("lease_ttl", value)) <= _MOST_TTL:
         raise ConfigError(
-            f"lease_ttl must be from {least} s, the least that etcd grants, to {most:,} s, "
-            f"not {ttl:g}"
+            f"lease_ttl must be from {LEAST_TTL} s, the least that etcd grants, to "
+            f"{_MOST_TTL:,} s, not {ttl:g}"
         )
     return ttl
 

@@ -9,9 +9,8 @@ from urllib.parse import parse_qsl, quote, urlencode
 
 import attrs
 
+from asyncrdzv._rendezvous.config import LEAST_TTL
 from asyncrdzv.errors import ConfigError
-
-_LEAST_TTL = 2.0
 
 
 def _seconds(text: str) -> float:
@@ -102,7 +101,7 @@ def read_conf(endpoint: str, config: Mapping[str, object]) -> Conf:
         values.setdefault("join_timeout", values.pop("timeout"))
     if values.keys() & {"keep_alive_interval", "keep_alive_max_attempt"}:
         silence = values.pop("keep_alive_interval", 5) * values.pop("keep_alive_max_attempt", 3)
-        values.setdefault("lease_ttl", max(silence, _LEAST_TTL))
+        values.setdefault("lease_ttl", max(silence, LEAST_TTL))
     url = _url(
         endpoint.strip(),
         scheme=values.pop("protocol", None),

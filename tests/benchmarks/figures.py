@@ -42,6 +42,9 @@ class Timing:
         print(f"  {label}: {timing}", file=sys.stderr, flush=True)
         return timing
 
+    def __add__(self, other):
+        return Timing(self.samples + other.samples, self.failure or other.failure)
+
     @property
     def median(self):
         return statistics.median(self.samples) if self.samples else None

@@ -26,16 +26,19 @@ _FIRST_LIMIT, _REGROUP_LIMIT = 15, 70
 
 def first(bench):
     columns, targets = {}, []
-    for size, repeats in ((8, 15), (64, 7)):
-        column = columns[f"{size} nodes"] = {}
-        for name, node, processes in (
-            (OURS, (Handler, "asyncrdzv", {}), size),
-            (PLAIN, (Plain,), size),
-            (FLOOR, (Floor, True), size),
-            (LONE_FLOOR, (Floor, False), 1),
-        ):
-            runs = _first_rounds(bench.etcd.url, node, size, processes)
-            column[name] = Timing.of(f"{name}, {size}", runs, bench.repeats(repeats))
+    for size, turns, repeats in ((8, 7, 9), (64, 3, 5)):
+        contenders = {
+            OURS: ((Handler, "asyncrdzv", {}), size),
+            PLAIN: ((Plain,), size),
+            FLOOR: ((Floor, True), size),
+            LONE_FLOOR: ((Floor, False), 1),
+        }
+        column = columns[f"{size} nodes"] = {name: Timing() for name in contenders}
+        # They take turns, since a shared machine's speed drifts by more than they differ.
+        for _ in range(bench.repeats(turns)):
+            for name, (node, processes) in contenders.items():
+                runs = _first_rounds(bench.etcd.url, node, size, processes)
+                column[name] += Timing.of(f"{name}, {size}", runs, bench.repeats(repeats))
         torch = {}
         for name, backend in TORCH.items() if bench.baselines else ():
             runs = _first_rounds(bench.etcd.url, (Handler, *backend), size, size)
@@ -44,6 +47,9 @@ def first(bench):
         work, joining = f"First round, {size} nodes", "The same, by plain `join()`"
         targets += [
             Target.faster(work, column[OURS], torch, 20),
+            Target.within(
+                "The same", column[OURS], column[LONE_FLOOR], 2, "the floor in one process"
+            ),
             Target.within(
                 joining, column[PLAIN], column[LONE_FLOOR], 2, "the floor in one process"
             ),
@@ -61,10 +67,10 @@ def regroup(bench):
 
     handler = (Handler, "asyncrdzv", {})
     ours = {
-        OURS: timing(OURS, handler, 7),
-        (zero := f"{OURS}, rank 0 dies"): timing(zero, handler, 7, _rank_zero),
-        (head := f"{OURS}, coordinator dies"): timing(head, handler, 7, _coordinator),
-        (plain := f"{OURS}, `changed()` then `join()`"): timing(plain, (Plain,), 7),
+        OURS: timing(OURS, handler, 15),
+        (zero := f"{OURS}, rank 0 dies"): timing(zero, handler, 15, _rank_zero),
+        (head := f"{OURS}, coordinator dies"): timing(head, handler, 15, _coordinator),
+        (plain := f"{OURS}, `changed()` then `join()`"): timing(plain, (Plain,), 15),
     }
     torch = {}
     if bench.baselines:

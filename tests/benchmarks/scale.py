@@ -24,7 +24,7 @@ from tests.support import counting
 
 SMALL, LARGE = 128, 1024
 PER_PROCESS = 64
-PHASES = FIRST, REGROUP = "first round", "regroup"
+PHASES = FIRST, LED, REGROUP = "first round", "first round, one node ahead", "regroup"
 
 #: Counts per node are "the same" if they grow by no more than this from SMALL to LARGE.
 _SAME = 1.1
@@ -41,7 +41,13 @@ class Crowd:
         disconnect()
         options = {"run_id": plan.run_id, "min_nodes": plan.min_nodes, "max_nodes": plan.max_nodes}
         self._nodes = [Rendezvous(plan.url, **options) for _ in range(count)]
-        self._memberships = {}
+        self._memberships, self._ahead = {}, {}
+
+    def send_one_ahead(self, plan):
+        """Begin the run before the others start."""
+        first = self._nodes[0]
+        self._ahead[first] = self._loop.create_task(first.join())
+        self._loop.run_until_complete(_runtime.call(_has_coordinator(plan)))
 
     def join(self, start):
         sleep_until(start)
@@ -62,7 +68,7 @@ class Crowd:
         return self._loop.run_until_complete(asyncio.gather(*map(work, self._nodes)))
 
     async def _join(self, node):
-        membership = self._memberships[node] = await node.join()
+        membership = self._memberships[node] = await (self._ahead.pop(node, None) or node.join())
         return Seat(membership.rank, membership.world_size)
 
     async def _regroup(self, node):
@@ -80,7 +86,7 @@ async def _has_coordinator(plan):
 
 def scale(bench):
     timings, costs = {}, {}
-    for nodes, repeats in ((SMALL, 5), (LARGE, 3)):
+    for nodes, repeats in ((SMALL, 9), (LARGE, 5)):
         runs = []
         label = f"{nodes} nodes, regroup"
         regroup = Timing.of(label, _runs(bench.etcd, nodes, runs), bench.repeats(repeats))
@@ -95,7 +101,8 @@ def scale(bench):
     for phase in PHASES:
         work = f"{LARGE:,} nodes, {phase}"
         large, small = timings[phase, LARGE], timings[phase, SMALL]
-        targets.append(Target.within(work, large, small, 10, f"{SMALL} nodes"))
+        if phase != LED:  # That one is only there for its counts.
+            targets.append(Target.within(work, large, small, 10, f"{SMALL} nodes"))
         if complete:
             targets.append(_same_counts(work, costs[phase, LARGE], costs[phase, SMALL]))
         for nodes in (SMALL, LARGE):
@@ -110,7 +117,7 @@ def scale(bench):
 
 
 def _runs(etcd, nodes, runs):
-    """Yields each regroup's seconds, and adds all figures of both phases to `runs`."""
+    """Yields each regroup's seconds, and adds the figures of all phases to `runs`."""
     # The node to be killed needs a process of its own.
     counts = [PER_PROCESS] * (nodes // PER_PROCESS - 1) + [PER_PROCESS - 1, 1]
     while True:
@@ -121,18 +128,9 @@ def _runs(etcd, nodes, runs):
             results(crowds)
             call_all(crowds, "join", 0)
             call_all(crowds, "leave")
-            plan = Plan(etcd.url, nodes - 1, nodes)
-            for crowd, count in zip(crowds, counts, strict=True):
-                crowd.send("prepare", plan, count)
-            results(crowds)
-
-            with counting(etcd) as first:
-                start = starting_gun(len(crowds))
-                for crowd in survivors:
-                    crowd.send("join", start)
-                victim.send("join_as_a_follower", plan)
-                first["seconds"] = span(results(crowds), nodes, start)
-                time.sleep(SETTLE)
+            led = _first_round(etcd, crowds, counts, one_ahead=True)
+            call_all(crowds, "leave")
+            first = _first_round(etcd, crowds, counts, one_ahead=False)
             for crowd in survivors:
                 crowd.send("regroup")
             time.sleep(SETTLE)
@@ -142,8 +140,26 @@ def _runs(etcd, nodes, runs):
                 regroup["seconds"] = span(results(survivors), nodes - 1, start)
                 time.sleep(SETTLE)
             call_all(survivors, "leave")
-        runs.append({FIRST: first, REGROUP: regroup})
+        runs.append({FIRST: first, LED: led, REGROUP: regroup})
         yield regroup["seconds"]
+
+
+def _first_round(etcd, crowds, counts, *, one_ahead):
+    nodes = sum(counts)
+    plan = Plan(etcd.url, nodes - 1, nodes)
+    for crowd, count in zip(crowds, counts, strict=True):
+        crowd.send("prepare", plan, count)
+    results(crowds)
+    with counting(etcd) as cost:
+        if one_ahead:
+            crowds[0].call("send_one_ahead", plan)
+        start = starting_gun(len(crowds))
+        for crowd in crowds[:-1]:
+            crowd.send("join", start)
+        crowds[-1].send("join_as_a_follower", plan)
+        cost["seconds"] = span(results(crowds), nodes, start)
+        time.sleep(SETTLE)
+    return cost
 
 
 def _same_counts(work, large, small):
