@@ -32,7 +32,8 @@ class Control:
 
     async def watching(self, deadline: Deadline) -> None:
         """Wait for the watch to stand, so that the next reply can serve as the first list."""
-        if await self._news.until(lambda: self._watch.news, deadline):
+        await self._news.until(lambda: self._watch.news, deadline)
+        if not self._watch.failed:  # etcd gives a request a more exact reason than a watch.
             self._watch.take()
 
     def doubt(self) -> None:

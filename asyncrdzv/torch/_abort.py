@@ -32,10 +32,14 @@ def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
     return "nccl" in dist.get_backend_config(group)
 
 
+def all_groups() -> dict[dist.ProcessGroup, str]:
+    """With the names of their backends. torch has no public list of what `new_group` has made."""
+    return dict(dist.distributed_c10d._world.pg_backend_config)
+
+
 def abort_collectives() -> None:
     """Make the running and later collectives of every group fail. Any thread may call it."""
-    # torch has no public list of the groups that `new_group` made.
-    groups = list(dist.distributed_c10d._world.pg_backend_config.items())
+    groups = all_groups().items()
     # Aborting one NCCL group waits for the kernels of the others, so all must go at once.
     aborts = [threading.Thread(target=group.abort) for group, names in groups if "nccl" in names]
     for abort in aborts:

@@ -19,6 +19,7 @@ from asyncrdzv.errors import ConfigError, StaleRoundError
 from asyncrdzv.torch._abort import (
     abort_collectives,
     abort_when_broken,
+    all_groups,
     is_transport_error,
     uses_nccl,
 )
@@ -33,6 +34,8 @@ _NCCL_DEFAULTS = {
 }
 
 _uses: weakref.WeakKeyDictionary[Membership, int] = weakref.WeakKeyDictionary()
+#: Destroyed groups that something still held, until the next group has started.
+_outliving: list[dist.ProcessGroup] = []
 
 
 class _CollectiveError(StaleRoundError, RuntimeError):
@@ -120,6 +123,7 @@ def open_group(
     store = _GroupStore.from_membership(membership)
     try:
         _start(membership, store, backend, timeout)
+        _outliving.clear()
         with abort_when_broken(membership, on_rejoin=abort_on_rejoin) as aborted:
             yield aborted
     except BaseException as error:
@@ -138,8 +142,19 @@ def open_group(
     finally:
         sys.excepthook = excepthook  # Each init wraps it once more, with that round's rank.
         if dist.is_initialized():
-            dist.destroy_process_group()
+            _destroy()
         store.close()
+
+
+def _destroy() -> None:
+    """Destroy all groups, but hold on to those that a DDP object may hold too.
+
+    The last to let go of a group waits for gloo's threads, and one that has just ended a
+    collective needs the GIL. Python's handle releases it for that wait; DDP would hang for good.
+    """
+    groups = weakref.WeakSet(all_groups())
+    dist.destroy_process_group()
+    _outliving.extend(groups)
 
 
 def _start(membership: Membership, store: _GroupStore, backend: str, timeout: timedelta) -> None:

@@ -32,6 +32,7 @@ def main(rank, url, folder):
     dcp.load(loaded, checkpoint_id=folder)
     assert torch.equal(loaded["w"], whole)
     dist.barrier()
+    del model  # If DDP is the last to let go of the group, torch can deadlock.
     dist.destroy_process_group()
 
 

@@ -2,6 +2,7 @@ import asyncio
 import signal
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -46,6 +47,35 @@ def test_collectives_subgroups_and_ddp_twice_in_one_round(start, url):
         (1, [6, None], 1),
         (2, [6, 4], 1),
     ]
+
+
+def drop_ddp_while_gloo_needs_the_gil(pipe, url):
+    busy, done = threading.Event(), threading.Event()
+
+    def on_gloos_thread(_):
+        busy.set()
+        done.wait()
+
+    with job(url, 2) as rendezvous:
+        membership = rendezvous.join()
+        with process_group(membership):
+            group = weakref.ref(dist.group.WORLD)
+            model = DistributedDataParallel(torch.nn.Linear(1, 1))
+            if membership.rank == 0:
+                work = dist.all_reduce(torch.ones(()), async_op=True)
+                work.get_future().add_done_callback(on_gloos_thread)
+            membership.barrier("the callback is there")
+            busy.wait() if membership.rank == 0 else total(1)
+            membership.barrier("both have the sum")
+        del model
+        done.set()
+        with process_group(membership):
+            return group() is None
+
+
+def test_a_ddp_object_that_outlives_its_group_can_be_dropped_at_once(start, url):
+    nodes = [start(drop_ddp_while_gloo_needs_the_gil, url) for _ in range(2)]
+    assert [node.recv() for node in nodes] == [True, True]
 
 
 def init_as_a_newcomer_arrives(pipe, url):
