@@ -8,6 +8,7 @@ import atexit
 import collections
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import logging
 import os
@@ -46,7 +47,7 @@ class _Inbox:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._calls: collections.deque[Callable[[], object]] = collections.deque()
         self._reader, self._writer = os.pipe()
-        loop.add_reader(self._reader, self._run)
+        contextvars.Context().run(loop.add_reader, self._reader, self._run)
 
     def post(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
@@ -91,7 +92,7 @@ def block(work: Work[T]) -> T:
     """Block this thread until `work` ends. An interrupt cancels it."""
     # This is the store's hot path. A bare lock costs far less than a concurrent future, and the
     # task releases it itself, a turn of the loop sooner than a callback would.
-    loop, done = _loop_for(work), threading.Lock()
+    loop, context, done = _loop_for(work), contextvars.copy_context(), threading.Lock()
     tasks: list[asyncio.Task[None]] = []
     results: list[T] = []
     errors: list[BaseException] = []
@@ -107,7 +108,7 @@ def block(work: Work[T]) -> T:
         done.release()
 
     def start() -> None:
-        tasks.append(task := loop.create_task(run()))
+        tasks.append(task := loop.create_task(run(), context=context))
         _tasks.add(task)
 
     done.acquire()

@@ -43,19 +43,21 @@ def watched_by(count):
     """Wait until so many nodes hold this one's lifeline."""
     listener, enough = r._async._node._registration._listener, threading.Event()
 
-    class Callers(set):
-        def add(self, caller):
-            super().add(caller)
-            if len(self) >= count:
-                enough.set()
-
-    async def observe():
-        listener._callers = Callers(listener._callers)
+    def check():
         if len(listener._callers) >= count:
             enough.set()
 
+    async def observe():
+        listener._loop.add_reader(listener._socket.fileno(), lambda: (listener._accept(), check()))
+        check()
+
     asyncrdzv._runtime.block(observe())
     enough.wait()
+
+
+def advertise(address):
+    """As behind a NAT: the lifeline's address leads nowhere."""
+    asyncrdzv._rendezvous.registration.Registration._listen = lambda self: address
 
 
 def fork_a_worker():

@@ -1,8 +1,10 @@
 """What asyncrdzv does to the process that imports it."""
 
+import contextvars
 import os
 
 import asyncrdzv
+from asyncrdzv import _runtime
 from tests.support import nobody_listening, python
 
 JOIN = """
@@ -26,6 +28,17 @@ print("torch" in sys.modules)
 
 def test_every_public_name_is_documented():
     assert [name for name in asyncrdzv.__all__ if not getattr(asyncrdzv, name).__doc__] == []
+
+
+def test_a_blocking_call_sees_its_callers_context():
+    variable = contextvars.ContextVar("variable")
+
+    async def read():
+        return variable.get()
+
+    for value in ("first", "second"):
+        variable.set(value)
+        assert _runtime.block(read()) == value
 
 
 def test_exit_is_silent_with_everything_left_open():

@@ -6,6 +6,7 @@ A registration is one life of a node in a run. Its id is that of its lease, writ
 import functools
 import itertools
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
@@ -58,6 +59,13 @@ def _checked(value: object, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise TypeError(value)
     return value
+
+
+def _master(fields: Any) -> str:
+    master: str = fields.get("master", "")
+    if master != "" and not re.fullmatch(r"(?s).+:[0-9]{1,5}", master):
+        raise ValueError(master)
+    return master
 
 
 def _one_of(value: T, choices: tuple[T, ...]) -> T:
@@ -130,7 +138,7 @@ class Member:
             {name: _checked(text, str) for name, text in fields["meta"].items()},
             _checked(fields["lifeline"], str),
             _checked(fields["gave_up"], int),
-            _checked(fields["master"], str),
+            _master(fields),
         )
 
 
@@ -166,12 +174,16 @@ class Round:
     @classmethod
     def load(cls, fields: Any) -> Self:
         # Every node reads every line in each round, so this goes by columns, without a Python loop.
-        ids, hexes, lifelines, *_ = zip(*fields["roster"], strict=False)
-        if set(map(type, ids + lifelines)) != {str}:
-            raise TypeError(ids, lifelines)
+        roster = fields["roster"]
+        ids, hexes, lifelines, *_ = zip(*roster, strict=False)
+        if set(map(type, roster)) != {list} or set(map(type, ids + lifelines)) != {str}:
+            raise TypeError(roster)
         lines = zip(ids, map(int, hexes, itertools.repeat(16)), lifelines, strict=True)
         seats = tuple(map(tuple.__new__, itertools.repeat(Seat), lines))
-        return cls(_checked(fields["number"], int), seats, _checked(fields["master"], str))
+        round = cls(_checked(fields["number"], int), seats, _master(fields))
+        if len(round.ranks) != len(seats):
+            raise ValueError(roster)
+        return round
 
 
 @functools.lru_cache(maxsize=8)

@@ -22,9 +22,9 @@ from asyncrdzv.errors import RendezvousError
 RUN_TTL = 120
 _STRAGGLERS_AT_ONCE = 100
 _MOST_GUARDED = 256
-#: Nodes that start together come less than `_LULL` apart. While they do, moving the run to its own
-#: lease is left to their commit, and their lifelines are left alone: each would wake every node.
-_LULL, _LONGEST_RUSH = 0.25, 5.0
+#: Nodes that start together form their round sooner than this. Until then, moving the run to
+#: its own lease is left to that commit, and the waiting nodes' lifelines are left alone.
+_RUSH_SECONDS = 0.25
 _RETRY_SECONDS = 5
 
 
@@ -54,7 +54,7 @@ class Coordinator:
         self._run_lease = self._new_lease.id if self._new_lease else run.lease
         self._signal = Signal()
         self._timers: dict[Timer, tuple[int, Deadline]] = {}
-        self._rush, self._lull = Deadline(_LONGEST_RUSH), Deadline(_LULL)
+        self._rush = Deadline(_RUSH_SECONDS)
 
     async def lead(self) -> None:
         """Plan until cancelled or deposed. Errors stop no job: they are logged and outlasted."""
@@ -116,13 +116,11 @@ class Coordinator:
             raise _Overtaken
         for kv, deleted in updates:
             view.delete(kv.key) if deleted else view.put(kv)
-        if updates:
-            self._lull = Deadline(_LULL)
-        soonest, rush = self._run_timers(view), earliest(self._rush, self._lull)
+        soonest = self._run_timers(view)
         if action := view.planner.decide():
             await self._carry_out(action, view, watch)
-        elif not view.planner.round.number and not rush.passed:
-            await self._signal.until(lambda: watch.news, earliest(soonest, rush))
+        elif not view.planner.round.number and not self._rush.passed:
+            await self._signal.until(lambda: watch.news, earliest(soonest, self._rush))
         elif self._new_lease:
             await self._write(view, [])
         else:

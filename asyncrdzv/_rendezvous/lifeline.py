@@ -13,11 +13,14 @@ import time
 from collections.abc import Callable, Iterable
 
 from asyncrdzv._protocol.records import Seat
+from asyncrdzv._time import Deadline
 
 _GREETING = b"asyncrdzv %016x\n"
 _PREAMBLE, _GREETING_BYTES = _GREETING[:10], len(_GREETING % 0)
 _FAREWELL = b"."
 _MOST_CALLERS = 64
+#: So often at most, the oldest caller makes way for a new one, which may be a node among strangers.
+_MAKE_WAY_SECONDS = 1.0
 _LONGEST_PAUSE = 2.0
 #: A node stays watched this long after it is no longer ours to watch, until others have taken over.
 _OVERLAP = 1.0
@@ -32,9 +35,9 @@ def _adopt(sock: socket.socket) -> socket.socket:
 
 
 def _open(host: str) -> socket.socket:
-    """Raises `OSError` unless `host` is an IP address: looking a name up would block the loop."""
+    """Refuses a `host` that is no IP address, since looking a name up would block the loop."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    socket.inet_pton(family, host.partition("%")[0])
+    socket.inet_pton(family, host)
     return _adopt(socket.socket(family))
 
 
@@ -57,7 +60,8 @@ class Listener:
         """`host` is an IP address. Raises `OSError` if it cannot listen there."""
         self._loop = asyncio.get_running_loop()
         self._greeting = _GREETING % registration
-        self._callers: set[socket.socket] = set()
+        self._callers: list[socket.socket] = []
+        self._make_way = Deadline(0)
         self._socket = _open(host)
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -93,8 +97,11 @@ class Listener:
             return
         with contextlib.suppress(OSError):
             caller.send(self._greeting)
+        if len(self._callers) == _MOST_CALLERS and self._make_way.passed:
+            self._hang_up(self._callers[0])
+            self._make_way = Deadline(_MAKE_WAY_SECONDS)
         if len(self._callers) < _MOST_CALLERS:
-            self._callers.add(caller)
+            self._callers.append(caller)
             self._loop.add_reader(caller.fileno(), self._hang_up, caller)
         else:
             _close(caller)
@@ -102,20 +109,20 @@ class Listener:
     def _hang_up(self, sock: socket.socket) -> None:
         if sock in _sockets:
             self._loop.remove_reader(sock)
-            self._callers.discard(sock)
+            self._callers = [each for each in self._callers if each is not sock]
             _close(sock)
 
 
 def listen(hosts: Iterable[str | None], port: int, registration: int) -> Listener:
     """Listen on the first of `hosts` that is an IP address of this machine, or raise `OSError`."""
-    failure = OSError("no route to etcd")
+    failure: Exception = OSError("no route to etcd")
     for host in hosts:
         if host and host.strip("0.:"):  # Others could not connect to "any address".
             try:
                 return Listener(host, port, registration)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 failure = error
-    raise failure
+    raise OSError(str(failure))
 
 
 class Watcher:

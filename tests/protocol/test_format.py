@@ -5,7 +5,17 @@ import json
 import pytest
 
 from asyncrdzv import Change, Job, Node, Store
-from asyncrdzv._protocol.records import Changes, Departure, Member, Ousted, Round, Settings, encode
+from asyncrdzv._protocol.records import (
+    Changes,
+    DamagedError,
+    Departure,
+    Member,
+    Ousted,
+    Round,
+    Settings,
+    decode,
+    encode,
+)
 from tests.support import Raw
 
 A = (
@@ -46,6 +56,23 @@ STORE = [
 @pytest.mark.parametrize(("kind", "text"), JOB.values(), ids=JOB)
 def test_records_are_written_as_they_are_read_and_ignore_unknown_fields(kind, text):
     assert encode(kind.load(json.loads(text) | {"later": 1}).dump()) == text.encode()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"master": each} for each in ("h", "h:", ":8", "h:x", 8, None)),
+        *({"roster": each} for each in ([], "abc", ["abc"], [dict.fromkeys("abc")], [["a", "a1"]])),
+        *({"roster": [line]} for line in ([1, "a1", ""], ["a", 161, ""], ["a", "a1", None])),
+        {"roster": [["a", "a1", ""], ["b", "a1", ""]]},
+    ],
+    ids=str,
+)
+def test_a_round_with_one_bad_field_is_damaged(fields):
+    sound = {"number": 1, "roster": [["a", "a1", "", "a later column"]]}
+    assert decode(Round.load, b"round", encode(sound)).ranks == {0xA1: 0}
+    with pytest.raises(DamagedError):
+        decode(Round.load, b"round", encode(sound | fields))
 
 
 async def test_a_stored_job_opens(url):

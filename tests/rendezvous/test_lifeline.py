@@ -1,10 +1,13 @@
 import asyncio
 import contextlib
+import errno
+import math
 import socket
 
 import pytest
 
 from asyncrdzv._protocol.records import Seat
+from asyncrdzv._rendezvous import lifeline
 from asyncrdzv._rendezvous.lifeline import _MOST_CALLERS, Listener, _Line
 from tests.support import form, logged, nobody_listening, node
 
@@ -54,11 +57,13 @@ async def test_a_node_that_was_never_reachable_is_not_called_dead():
         assert not await dies(seat)
 
 
-@pytest.mark.parametrize("address", ["localhost:{}", "127.0.0.1:{}0000", "127.0.0.1:x{}", "{}"])
+@pytest.mark.parametrize(
+    "address", ["localhost:{}", "127.0.0.1:{}0000", "127.0.0.1:x{}", "{}", "::1%\0:{}"]
+)
 async def test_an_address_that_is_not_numeric_is_not_dialled(address):
     async with scripted(HELLO, HELLO.replace(b"7", b"8")) as seat:
-        lifeline = address.format(seat.lifeline.rpartition(":")[2])
-        assert not await dies(seat._replace(lifeline=lifeline))
+        port = seat.lifeline.rpartition(":")[2]
+        assert not await dies(seat._replace(lifeline=address.format(port)))
 
 
 async def test_another_node_on_the_port_proves_a_death():
@@ -73,12 +78,30 @@ async def test_a_cut_followed_by_silence_or_noise_proves_nothing(then):
             await asyncio.wait_for(dies(seat), 0.3)
 
 
+@pytest.mark.parametrize("code", [errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ECONNRESET])
+@pytest.mark.parametrize("step", ["connect", "recv"])
+async def test_a_link_that_loses_packets_proves_nothing(monkeypatch, step, code):
+    """The first three calls after the cut fail as the kernel fails them; the next is answered."""
+
+    def fail(*_):
+        raise OSError(code, "lost")
+
+    lossy = type("Lossy", (socket.socket,), {step: fail})
+    kinds = iter([socket.socket, lossy, lossy, lossy, socket.socket])
+    monkeypatch.setattr(lifeline, "_open", lambda host: lifeline._adopt(next(kinds)()))
+    unheard = [HELLO] * (3 if step == "recv" else 0)
+    async with scripted(HELLO, *unheard, HELLO + b".") as seat:
+        assert not await dies(seat)
+    assert next(kinds, None) is None
+
+
 async def test_a_farewell_is_no_death():
     async with scripted(HELLO + b".") as seat:
         assert not await dies(seat)
 
 
-async def test_strangers_get_a_greeting_and_little_else():
+async def test_strangers_get_a_greeting_and_little_else(monkeypatch):
+    monkeypatch.setattr(lifeline, "_MAKE_WAY_SECONDS", math.inf)
     listener = Listener("127.0.0.1", 0, 7)
     host, port = listener.address.split(":")
     reader, writer = await asyncio.open_connection(host, port)
@@ -88,7 +111,9 @@ async def test_strangers_get_a_greeting_and_little_else():
         assert await reader.read() == b""
     crowd = [await asyncio.open_connection(host, port) for _ in range(_MOST_CALLERS + 5)]
     assert await crowd[-1][0].read() == HELLO
-    assert len(listener._callers) == _MOST_CALLERS
+    assert await crowd[0][0].read() == HELLO  # The oldest has made way, for the first too many.
+    held = [caller.getpeername() for caller in listener._callers]
+    assert held == [each.get_extra_info("sockname") for _, each in crowd[1 : _MOST_CALLERS + 1]]
     listener.close(farewell=False)
     for _, each in [*crowd, (reader, writer)]:
         each.close()
@@ -102,7 +127,10 @@ async def test_a_port_in_use_costs_only_the_lifeline(url):
 
 @pytest.mark.parametrize(
     ("host", "listens_on"),
-    [("127.0.0.2", "127.0.0.2"), *((each, "127.0.0.1") for each in ("0.0.0.0", "::", "gpu-7"))],
+    [
+        ("127.0.0.2", "127.0.0.2"),
+        *((each, "127.0.0.1") for each in ("0.0.0.0", "::", "gpu-7", "a\0b")),
+    ],
 )
 async def test_it_listens_on_the_given_address_or_else_on_the_route_to_etcd(url, host, listens_on):
     _, (membership,) = await form(url, "a", host=host)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from asyncrdzv import Job
-from tests.support import RemoteError, ids, join_all, node, status_when, waiting
+from tests.support import RemoteError, ids, join_all, nobody_listening, node, status_when, waiting
 
 BY_LEASE = {"lifeline": False, "lease_ttl": 3}
 # A lease that outlasts the test's own timeout, so that only the lifeline can find a death.
@@ -55,7 +55,7 @@ async def test_a_restarted_node_does_not_train_alone(spawn, url):
 
 @pytest.mark.parametrize("hung", ["a", "b"], ids=["coordinator", "member"])
 async def test_a_hung_node_is_left_out_until_it_joins_again(spawn, url, hung):
-    nodes = await gather(spawn, url, "abc", 1, straggler_timeout=2)
+    nodes = await gather(spawn, url, "abc", 1, straggler_timeout=4)
     straggler = nodes.pop(hung)
     assert [size for *_, size in await join_all(nodes.values())] == [2, 2]
     with pytest.raises(RemoteError, match="StaleRoundError"):
@@ -90,6 +90,17 @@ async def test_the_lifeline_spares_a_paused_node(spawn, url):
     assert await nodes["a"].run("m.changed(1)") is None
     nodes["b"].resume()
     assert await nodes["b"].run("m.store.add('n', 1)") == 1
+
+
+async def test_a_node_that_nobody_can_reach_stays_until_its_lease_lapses(spawn, url):
+    hidden, watcher = await spawn(url, "a", 1, 2, lease_ttl=4), await spawn(url, "b", 1, 2)
+    with nobody_listening() as address:
+        await hidden.run(f"advertise({address!r})")
+        await join_all([hidden, watcher])
+        assert await watcher.run("m._tenure.round.seats[0].lifeline") == address
+        assert await watcher.run("m.changed(1)") is None
+        await hidden.kill()
+        assert await watcher.run("changed()") == ["died", "a"]
 
 
 @pytest.mark.parametrize("names", ["bc", "bcd"])

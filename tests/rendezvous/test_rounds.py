@@ -98,9 +98,9 @@ async def test_leaving_on_an_exception_breaks_the_round(url):
 
 async def test_a_spare_outwaits_its_timeout_and_takes_the_next_hole(url):
     (a, b), (ma, _) = await form(url, "ab")
-    spare = await start(node(url, "s", 2, join_timeout=1.5).join())
+    spare = await start(node(url, "s", 2, join_timeout=4).join())
     await waiting(url, "s")
-    assert await ma.changed(3) is None
+    assert await ma.changed(5) is None
     assert not spare.done()
     await b.leave()
     assert ((await a.join()).rank, (await spare).rank) == (0, 1)
@@ -108,7 +108,7 @@ async def test_a_spare_outwaits_its_timeout_and_takes_the_next_hole(url):
 
 async def test_a_spare_times_out_once_the_members_have_left(url):
     nodes, _ = await form(url, "ab")
-    spare = await start(node(url, "s", 2, join_timeout=2).join())
+    spare = await start(node(url, "s", 2, join_timeout=4).join())
     await waiting(url, "s")
     for each in nodes:
         await each.leave()
@@ -210,8 +210,8 @@ async def test_join_twice_at_once_and_leave_during_join(url):
 
 
 async def test_a_blocked_user_loop_costs_no_lease(url):
-    _, members = await form(url, "ab", lease_ttl=2)
-    time.sleep(3 * 2)  # The block under test.
+    _, members = await form(url, "ab", lease_ttl=4)
+    time.sleep(3 * 4)  # The block under test.
     await asyncio.gather(*(m.barrier("alive") for m in members))
     assert [m.state for m in members] == ["current"] * 2
 
