@@ -62,7 +62,8 @@ async def expiry(arguments):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (faults, growth, expiry)}
+    # Growth goes first, since the memory that the faults' history leaves free would hide it.
+    parts = {part.__name__: part for part in (growth, faults, expiry)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--faults", type=int, default=1000)
