@@ -55,9 +55,13 @@ async def after_adds(url, count):
         for _ in range(times):
             await membership.store.add("n", 1)
 
+    async def together(times):
+        await asyncio.gather(*(adder(times) for _ in range(ADDERS)))
+
     found = []
     for times in (1, count // ADDERS - 1):
-        await asyncio.gather(*(adder(times) for _ in range(ADDERS)))
+        # Each concurrent writer has a key. On the loop, all begin before any can end.
+        await _runtime.call(together(times))
         found.append(await measure(url))
     assert await membership.store.get("n") == b"%d" % count
     return found
