@@ -43,7 +43,9 @@ def test_a_blocking_call_sees_its_callers_context():
 
 def test_exit_is_silent_with_everything_left_open():
     program = """
-import asyncio, asyncrdzv, threading
+import asyncio, asyncrdzv, logging, threading
+# With -Xdev, asyncio also reports each step that a busy machine makes slow.
+logging.getLogger("asyncio").addFilter(lambda record: not record.msg.startswith("Executing"))
 etcd = asyncrdzv.LocalEtcd().start()
 print(etcd.members[0].pid)
 membership = asyncrdzv.BlockingRendezvous(etcd.url, run_id="job", min_nodes=1).join()
