@@ -81,8 +81,6 @@ class _Calling:
         link = self._link
         link._calls.discard(self._call)
         self._call.cancel()
-        if error is None:
-            return
         if isinstance(error, rpc.AioRpcError):
             raise classify(link._cluster, error.code(), error.details() or "") from None
         # gRPC reports a call that `close` has cancelled as if the caller's task had been.

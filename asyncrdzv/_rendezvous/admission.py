@@ -28,6 +28,11 @@ def evicted_error(site: Site, node_id: str, how: How) -> EvictedError:
     )
 
 
+def check_not_evicted(site: Site, listed: Listed, node_id: str, registration: int) -> None:
+    if mark := listed.get(site.keys.evicted(registration)):
+        raise evicted_error(site, node_id, decode(Departure.load, mark.key, mark.value).how)
+
+
 def finished_error(site: Site) -> JobFinishedError:
     return JobFinishedError(
         f"{site} has finished; a new run can start once its nodes have left and its linger has "
@@ -112,11 +117,10 @@ class Admission:
 
     def _check_bars(self, listed: Listed, holder: KeyValue | None, returning: bool) -> None:
         site, past = self._site, self._past
-        if past and (mark := listed.get(site.keys.evicted(past.registration))):
-            how = decode(Departure.load, mark.key, mark.value).how
-            raise evicted_error(site, self._me.node_id, how)
-        if past and holder and holder.lease != past.registration:
-            raise evicted_error(site, self._me.node_id, "replaced")
+        if past:
+            check_not_evicted(site, listed, self._me.node_id, past.registration)
+            if holder and holder.lease != past.registration:
+                raise evicted_error(site, self._me.node_id, "replaced")
         if site.keys.linger in listed or (returning and site.keys.finished in listed):
             raise finished_error(site)
 

@@ -3,8 +3,8 @@
 import asyncio
 
 from asyncrdzv._etcd import FullError, KeyValue, Reply, Watch, ops
-from asyncrdzv._protocol.records import Departure, Member, Ousted, decode
-from asyncrdzv._rendezvous.admission import evicted_error
+from asyncrdzv._protocol.records import Member, Ousted, decode
+from asyncrdzv._rendezvous.admission import check_not_evicted, evicted_error
 from asyncrdzv._rendezvous.site import Site
 from asyncrdzv._runtime import log
 from asyncrdzv._time import NEVER, Deadline, Signal
@@ -19,7 +19,6 @@ class Control:
         self._me = me
         self._pause = pause
         self._member = site.keys.member(me.node_id)
-        self._eviction = site.keys.evicted(me.registration)
         self._in_doubt = False
         self._news = Signal()
         self._watch = Watch(site.connection, site.control, self._news.notify)
@@ -60,15 +59,14 @@ class Control:
         """Start over from a list of `control/` and the node's key."""
         self._watch.listed(reply.revision)
         self.keys = listed = reply.by_key()
-        if mark := listed.get(self._eviction):
-            how = decode(Departure.load, mark.key, mark.value).how
-            raise evicted_error(self._site, self._me.node_id, how)
+        check_not_evicted(self._site, listed, self._me.node_id, self._me.registration)
         holder = listed.get(self._member)
         self.registered = holder is not None and holder.lease == self._me.registration
 
     async def _list(self) -> Reply:
         site = self._site
-        reads = [ops.get(each) for each in (site.control, self._member, self._eviction)]
+        eviction = site.keys.evicted(self._me.registration)
+        reads = [ops.get(each) for each in (site.control, self._member, eviction)]
         while True:
             try:
                 return await site.connection.read(*reads, deadline=NEVER)

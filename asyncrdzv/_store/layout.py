@@ -148,7 +148,7 @@ class Slot:
     @property
     def trail(self) -> Span:
         """All that a new value replaces, but for the value itself."""
-        return Span(self.base + b"\0", self.stem[:-1] + b"$")  # The character after '#'.
+        return Span(self.base + b"\0", Span.under(self.stem).end)
 
     def total(self, kvs: Sequence[KeyValue]) -> int:
         """The sum of a value and its amounts."""

@@ -149,7 +149,8 @@ async def set_all(
             small.append(_replacing(session, slot, layout.inline(value), ()))
         else:
             steps.append(functools.partial(set_one, session, slot, value, deadline))
-    steps += (functools.partial(session.write, each, deadline) for each in batches(small, list))
+    if small or not steps:  # With no keys at all, an empty write still checks the fence.
+        steps += (functools.partial(session.write, each, deadline) for each in batches(small, list))
     await steps[0]()
     with partly_applied("some of the keys were set"):
         for step in steps[1:]:

@@ -81,14 +81,18 @@ async def test_a_lost_reply_that_cannot_be_recovered_is_owned_up_to(etcd, proxy_
     assert await Store(etcd.url, prefix="p").get("n") == b"2"
 
 
-async def test_a_write_that_arrives_late_does_not_undo_a_later_one(url, proxy_to):
-    proxy = await proxy_to(url)
+async def strand_a_write(proxy):
+    """A store, its `set` whose first try is stuck in the proxy, and what delivers that try."""
     store = Store(proxy.url, prefix="p")
     await store.set("k", "first")
     proxy.hold()
     writing = await start(store.set("k", "second"))
     await proxy.holds(b"second")
-    deliver_late = proxy.abandon()
+    return store, writing, proxy.abandon()
+
+
+async def test_a_write_that_arrives_late_does_not_undo_a_later_one(url, proxy_to):
+    store, writing, deliver_late = await strand_a_write(await proxy_to(url))
     await writing
     await store.set("k", "third")
     await deliver_late()
@@ -96,13 +100,7 @@ async def test_a_write_that_arrives_late_does_not_undo_a_later_one(url, proxy_to
 
 
 async def test_a_cancelled_write_does_not_undo_the_next(url, proxy_to):
-    proxy = await proxy_to(url)
-    store = Store(proxy.url, prefix="p")
-    await store.set("k", "first")
-    proxy.hold()
-    cancelled = await start(store.set("k", "cancelled"))
-    await proxy.holds(b"cancelled")
-    deliver_late = proxy.abandon()
+    store, cancelled, deliver_late = await strand_a_write(await proxy_to(url))
     cancelled.cancel()
     await asyncio.wait([cancelled])
     await store.set("k", "next")
