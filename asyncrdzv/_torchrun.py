@@ -21,6 +21,6 @@ def entry_point() -> RendezvousHandlerCreator:
 
 
 def _create_handler(parameters: RendezvousParameters) -> RendezvousHandler:
-    from asyncrdzv.torch._handler import Handler
+    from asyncrdzv.torch._torchrun.handler import Handler
 
     return Handler(parameters)

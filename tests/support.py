@@ -14,7 +14,7 @@ from pathlib import Path
 
 from asyncrdzv import Job, Rendezvous, _runtime
 from asyncrdzv._etcd import Span, connect, ops, parse_url, revoke
-from asyncrdzv._time import Deadline
+from asyncrdzv._runtime.time import Deadline
 
 ROOT = Path(__file__).parent.parent
 

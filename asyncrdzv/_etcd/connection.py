@@ -20,7 +20,7 @@ from asyncrdzv._etcd.link import Link
 from asyncrdzv._etcd.ops import Compare, Op, Reply
 from asyncrdzv._etcd.url import Cluster, route_source
 from asyncrdzv._runtime import log
-from asyncrdzv._time import NEVER, Deadline
+from asyncrdzv._runtime.time import NEVER, Deadline
 from asyncrdzv.errors import ConfigError, EtcdConnectionError, RendezvousError
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from asyncrdzv._etcd.connection import LONGEST_TRY, Connection
 from asyncrdzv._etcd.failures import LeaseExistsError, LeaseGoneError, Setback
 from asyncrdzv._etcd.link import Link
 from asyncrdzv._runtime import log
-from asyncrdzv._time import Deadline
+from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import RendezvousError
 
 

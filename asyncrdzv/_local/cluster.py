@@ -12,7 +12,7 @@ import attrs
 from asyncrdzv._local.binary import find_etcd
 from asyncrdzv._local.guard import Guard
 from asyncrdzv._local.member import POLL_SECONDS, START_SECONDS, LocalMember
-from asyncrdzv._time import Deadline
+from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import ConfigError, RendezvousError
 
 MAX_MEMBERS = 9

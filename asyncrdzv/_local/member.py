@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from asyncrdzv._local.guard import Guard
-from asyncrdzv._time import Deadline
+from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import RendezvousError
 
 START_SECONDS = 60.0

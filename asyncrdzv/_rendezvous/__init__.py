@@ -1,6 +1,6 @@
 """Joining a job, coordinating it, and observing it."""
 
-from asyncrdzv._rendezvous.blocking import BlockingMembership, BlockingRendezvous
+from asyncrdzv._rendezvous.blocking import BlockingMembership, BlockingRendezvous, handle_of
 from asyncrdzv._rendezvous.job import Job, list_jobs
 from asyncrdzv._rendezvous.membership import Membership
 from asyncrdzv._rendezvous.rendezvous import Rendezvous
@@ -16,5 +16,6 @@ __all__ = [
     "Node",
     "Rendezvous",
     "Status",
+    "handle_of",
     "list_jobs",
 ]

@@ -7,7 +7,7 @@ from asyncrdzv._protocol.records import Departure, How, Member, Settings, decode
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._rendezvous.site import Listed, Site
 from asyncrdzv._runtime import log
-from asyncrdzv._time import Deadline, Signal
+from asyncrdzv._runtime.time import Deadline, Signal
 from asyncrdzv.errors import ConfigError, EvictedError, JobFinishedError, JoinTimeoutError
 
 

@@ -8,6 +8,7 @@ from asyncrdzv import _runtime
 from asyncrdzv._rendezvous.membership import Membership, RoundFacts
 from asyncrdzv._rendezvous.registration import Offer
 from asyncrdzv._rendezvous.rendezvous import Rendezvous
+from asyncrdzv._rendezvous.tenure import Tenure
 from asyncrdzv._runtime import blocking
 from asyncrdzv._store import BlockingStore
 from asyncrdzv.errors import RendezvousError
@@ -32,6 +33,10 @@ class BlockingMembership(RoundFacts):
     nodes = blocking(Membership.nodes)
     barrier = blocking(Membership.barrier)
     all_gather = blocking(Membership.all_gather)
+
+
+def handle_of(membership: BlockingMembership) -> Tenure:
+    return membership._tenure
 
 
 def _arguments_of(

@@ -9,7 +9,7 @@ from attrs import frozen
 
 from asyncrdzv._protocol.keys import checked_id
 from asyncrdzv._protocol.records import Seat, Settings, encode
-from asyncrdzv._time import Duration, seconds
+from asyncrdzv._runtime.time import Duration, seconds
 from asyncrdzv.errors import ConfigError
 
 MAX_NODES = 16_384

@@ -7,7 +7,7 @@ from asyncrdzv._protocol.records import Member, Ousted, decode
 from asyncrdzv._rendezvous.admission import check_not_evicted, evicted_error
 from asyncrdzv._rendezvous.site import Site
 from asyncrdzv._runtime import log
-from asyncrdzv._time import NEVER, Deadline, Signal
+from asyncrdzv._runtime.time import NEVER, Deadline, Signal
 
 
 class Control:

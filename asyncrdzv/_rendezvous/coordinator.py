@@ -15,7 +15,7 @@ from asyncrdzv._rendezvous.lifeline import Watcher
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._rendezvous.site import Site, put
 from asyncrdzv._runtime import log
-from asyncrdzv._time import NEVER, Deadline, Signal, earliest
+from asyncrdzv._runtime.time import NEVER, Deadline, Signal, earliest
 from asyncrdzv.errors import RendezvousError
 
 #: The run's keys outlive its last coordinator by this long, plus two of a node's leases.

@@ -13,7 +13,7 @@ from asyncrdzv._rendezvous.coordinator import Coordinator
 from asyncrdzv._rendezvous.lifeline import Watcher
 from asyncrdzv._rendezvous.site import Listed, Site, put
 from asyncrdzv._runtime import log
-from asyncrdzv._time import NEVER
+from asyncrdzv._runtime.time import NEVER
 from asyncrdzv.errors import RendezvousError
 
 #: So many nodes stand for a vacant office at once. Twice as many follow after each pause.

@@ -11,10 +11,10 @@ from asyncrdzv._etcd import Span, ops
 from asyncrdzv._protocol.keys import escape_store_key
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._rendezvous.tenure import Tenure
+from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store.layout import PIECE_BYTES, Text, key_text, value_bytes
 from asyncrdzv._store.session import Session
 from asyncrdzv._store.waits import Missing, wait_for
-from asyncrdzv._time import Deadline
 from asyncrdzv.errors import StaleRoundError
 
 

@@ -11,7 +11,7 @@ from asyncrdzv._rendezvous.observer import Observer, read_status
 from asyncrdzv._rendezvous.reports import Event, Status, some
 from asyncrdzv._rendezvous.site import Listed, Site, put
 from asyncrdzv._runtime import on_loop
-from asyncrdzv._time import Deadline, Duration, seconds, timeout_seconds
+from asyncrdzv._runtime.time import Deadline, Duration, seconds, timeout_seconds
 from asyncrdzv.errors import ConfigError, RendezvousError
 
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from asyncrdzv._protocol.records import Seat
-from asyncrdzv._time import Deadline
+from asyncrdzv._runtime.time import Deadline
 
 _GREETING = b"asyncrdzv %016x\n"
 _PREAMBLE, _GREETING_BYTES = _GREETING[:10], len(_GREETING % 0)

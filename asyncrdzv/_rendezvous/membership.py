@@ -5,10 +5,10 @@ from asyncrdzv._rendezvous.gather import Gathers
 from asyncrdzv._rendezvous.reports import Change, Node, change_of, html_table
 from asyncrdzv._rendezvous.tenure import Tenure
 from asyncrdzv._runtime import on_loop
+from asyncrdzv._runtime.time import Deadline, Default, Duration, timeout_seconds
 from asyncrdzv._store import Store
 from asyncrdzv._store.layout import Text
 from asyncrdzv._store.session import Session
-from asyncrdzv._time import Deadline, Default, Duration, timeout_seconds
 
 
 class RoundFacts:

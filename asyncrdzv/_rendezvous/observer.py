@@ -18,7 +18,7 @@ from asyncrdzv._protocol.view import View
 from asyncrdzv._rendezvous.reports import Event, EventKind, Node, Status, change_of, node_of, some
 from asyncrdzv._rendezvous.site import Listed, Site
 from asyncrdzv._runtime import log
-from asyncrdzv._time import NEVER, Deadline, Signal
+from asyncrdzv._runtime.time import NEVER, Deadline, Signal
 
 
 class _Picture:

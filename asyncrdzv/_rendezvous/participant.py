@@ -12,7 +12,7 @@ from asyncrdzv._rendezvous.registration import Offer, Registration
 from asyncrdzv._rendezvous.site import Site
 from asyncrdzv._rendezvous.tenure import Tenure
 from asyncrdzv._runtime import log
-from asyncrdzv._time import Deadline, earliest
+from asyncrdzv._runtime.time import Deadline, earliest
 from asyncrdzv.errors import (
     EtcdConnectionError,
     EvictedError,

@@ -26,7 +26,7 @@ from asyncrdzv._rendezvous.lifeline import Listener, listen
 from asyncrdzv._rendezvous.site import Site, put
 from asyncrdzv._rendezvous.tenure import Tenure
 from asyncrdzv._runtime import log
-from asyncrdzv._time import Deadline, Signal
+from asyncrdzv._runtime.time import Deadline, Signal
 from asyncrdzv.errors import RendezvousError
 
 

@@ -15,7 +15,7 @@ from asyncrdzv._rendezvous.participant import HASTY, PATIENT, Participant
 from asyncrdzv._rendezvous.site import Site
 from asyncrdzv._rendezvous.tenure import Tenure
 from asyncrdzv._runtime import on_loop
-from asyncrdzv._time import Duration, seconds, timeout_seconds
+from asyncrdzv._runtime.time import Duration, seconds, timeout_seconds
 
 #: How long an interrupted caller waits for its leave, which goes on in the background.
 _INTERRUPTED_SECONDS = 0.5

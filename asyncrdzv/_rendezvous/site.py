@@ -8,7 +8,7 @@ from asyncrdzv._etcd import KeyValue, Lease, Span, Url, connect, ops, revoke
 from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._protocol.keys import JobKeys, checked_id
 from asyncrdzv._protocol.records import Departure, How, Ousted, encode
-from asyncrdzv._time import Deadline
+from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import RendezvousError
 
 Listed = Mapping[bytes, KeyValue]

@@ -8,8 +8,8 @@ from asyncrdzv._protocol.records import Cause, Member, Reason, Round, State, adv
 from asyncrdzv._rendezvous.reports import Node, change_of, node_of
 from asyncrdzv._rendezvous.site import Site
 from asyncrdzv._runtime import log
+from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store.scope import Scope
-from asyncrdzv._time import Deadline
 from asyncrdzv.errors import StaleRoundError
 
 
@@ -25,6 +25,7 @@ class Tenure(Scope):
         self.site = site
         self.me = me
         self.round = round
+        self.roster = round.seats
         self.token = key.mod_revision
         self.rank = round.ranks[me.registration]
         self.state: State = "current"

@@ -4,8 +4,8 @@ from datetime import timedelta
 from typing import Self
 
 from asyncrdzv._runtime import blocking
+from asyncrdzv._runtime.time import Duration
 from asyncrdzv._store.store import Store
-from asyncrdzv._time import Duration
 
 
 class BlockingStore:

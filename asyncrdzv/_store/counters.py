@@ -8,11 +8,11 @@ import contextlib
 from collections.abc import Sequence
 
 from asyncrdzv._etcd import KeyValue, Span, ops
+from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store import layout
 from asyncrdzv._store.layout import Slot
 from asyncrdzv._store.session import Session, partly_applied
 from asyncrdzv._store.waits import Missing, wait_for
-from asyncrdzv._time import Deadline
 from asyncrdzv.errors import ConfigError, RendezvousError
 
 #: With more distinct amounts than this, the oldest are folded into the value.

@@ -4,11 +4,11 @@ import contextlib
 import itertools
 
 from asyncrdzv._etcd import CompactedError, Span, ops
+from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store import layout, values
 from asyncrdzv._store.layout import Slot
 from asyncrdzv._store.session import Session
 from asyncrdzv._store.waits import Missing, wait_for
-from asyncrdzv._time import Deadline
 from asyncrdzv.errors import QueueEmptyError
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from asyncrdzv import _runtime
 from asyncrdzv._etcd import Connection, Lease, keep_alive, revoke
 from asyncrdzv._etcd.ops import Compare
-from asyncrdzv._time import Deadline, Signal
+from asyncrdzv._runtime.time import Deadline, Signal
 from asyncrdzv.errors import RendezvousError
 
 _WRITER_TTL = 60

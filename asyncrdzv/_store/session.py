@@ -16,8 +16,8 @@ from asyncrdzv._etcd import (
     ops,
 )
 from asyncrdzv._etcd.ops import Compare, Found, Op
+from asyncrdzv._runtime.time import Deadline, Signal
 from asyncrdzv._store.scope import Scope
-from asyncrdzv._time import Deadline, Signal
 from asyncrdzv.errors import EtcdConnectionError, OutcomeUnknownError
 
 T = TypeVar("T")

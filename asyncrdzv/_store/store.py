@@ -13,11 +13,11 @@ from asyncrdzv import _runtime
 from asyncrdzv._etcd import Span, connect, ops, parse_url
 from asyncrdzv._protocol.keys import checked_id, store_root
 from asyncrdzv._runtime import on_loop
+from asyncrdzv._runtime.time import Deadline, Default, Duration, timeout_seconds
 from asyncrdzv._store import counters, layout, queues, values
 from asyncrdzv._store.layout import Slot, Text, value_bytes
 from asyncrdzv._store.scope import Standalone
 from asyncrdzv._store.session import Session
-from asyncrdzv._time import Deadline, Default, Duration, timeout_seconds
 from asyncrdzv.errors import ConfigError
 
 

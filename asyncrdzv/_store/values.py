@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from asyncrdzv._etcd import CompactedError, KeyValue, Span, ops
 from asyncrdzv._etcd.ops import Compare, Op
+from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store import layout
 from asyncrdzv._store.layout import PIECE_BYTES, Slot
 from asyncrdzv._store.session import Session, batches, partly_applied
 from asyncrdzv._store.waits import Missing, wait_for
-from asyncrdzv._time import Deadline
 from asyncrdzv.errors import StoreTimeoutError
 
 

@@ -6,9 +6,9 @@ from typing import TypeVar
 from attrs import define
 
 from asyncrdzv._etcd import Span, Watch
+from asyncrdzv._runtime.time import Deadline, Signal
 from asyncrdzv._store.layout import is_content, stem_of
 from asyncrdzv._store.scope import Scope
-from asyncrdzv._time import Deadline, Signal
 from asyncrdzv.errors import StoreTimeoutError
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ import torch.distributed.elastic.rendezvous.c10d_rendezvous_backend
 import torch.distributed.elastic.rendezvous.etcd_rendezvous
 import torch.distributed.elastic.rendezvous.etcd_rendezvous_backend  # noqa: F401
 
-import asyncrdzv.torch._handler  # noqa: F401
+import asyncrdzv.torch._torchrun.handler  # noqa: F401
 from asyncrdzv._local import custom_etcd
 from tests.benchmarks import commits, idle, page, rounds, scale, stores, training
 from tests.benchmarks.figures import Bench

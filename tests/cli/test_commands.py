@@ -11,7 +11,7 @@ import pytest
 from asyncrdzv import EvictedError, Job, JobFinishedError, Rendezvous
 from asyncrdzv._etcd import ops
 from asyncrdzv._runtime import call
-from asyncrdzv._time import Deadline
+from asyncrdzv._runtime.time import Deadline
 from tests.cli.command import run, run_blocking
 
 

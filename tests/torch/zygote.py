@@ -93,7 +93,7 @@ def serve():
 if __name__ == "__main__":
     import torch.distributed.run  # noqa: F401
 
-    import asyncrdzv.torch._handler  # noqa: F401
+    import asyncrdzv.torch._torchrun.handler  # noqa: F401
 
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

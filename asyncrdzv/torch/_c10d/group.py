@@ -13,17 +13,17 @@ import torch.distributed as dist
 
 from asyncrdzv import _runtime
 from asyncrdzv._rendezvous import BlockingMembership, Membership
+from asyncrdzv._runtime.time import Duration, seconds
 from asyncrdzv._store.layout import Text
-from asyncrdzv._time import Duration, seconds
 from asyncrdzv.errors import ConfigError, StaleRoundError
-from asyncrdzv.torch._abort import (
+from asyncrdzv.torch._c10d.abort import (
     abort_collectives,
     abort_when_broken,
     all_groups,
     is_transport_error,
     uses_nccl,
 )
-from asyncrdzv.torch._store import EtcdStore
+from asyncrdzv.torch._c10d.store import EtcdStore
 
 _NCCL_DEFAULTS = {
     # After an error, abort the communicator and not the whole process.
@@ -112,9 +112,15 @@ def clean_backend(backend: str | None, *, on_gpu: bool) -> str:
 
 @contextlib.contextmanager
 def open_group(
-    membership: Membership, backend: str, timeout: timedelta, *, abort_on_rejoin: bool
+    membership: Membership | BlockingMembership,
+    backend: str,
+    timeout: timedelta,
+    *,
+    abort_on_rejoin: bool,
 ) -> Iterator[Future[None]]:
     """`process_group`, with a future that is done once the collectives are being aborted."""
+    if isinstance(membership, BlockingMembership):
+        membership = membership._async
     if "nccl" in backend:
         for name, value in _NCCL_DEFAULTS.items():
             os.environ.setdefault(name, value)

@@ -10,11 +10,11 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 import torch.distributed as dist
 
 from asyncrdzv._rendezvous import BlockingMembership, Membership
+from asyncrdzv._runtime.time import Default, Duration
 from asyncrdzv._store import BlockingStore, Store
 from asyncrdzv._store.layout import Text
-from asyncrdzv._time import Default, Duration
 from asyncrdzv.errors import RendezvousError
-from asyncrdzv.torch._errors import for_torch
+from asyncrdzv.torch._c10d.errors import for_torch
 
 P = ParamSpec("P")
 T = TypeVar("T")

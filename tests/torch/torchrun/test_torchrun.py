@@ -10,7 +10,7 @@ import psutil
 import pytest
 from torch.distributed import TCPStore
 
-from tests.torch.agents import agents, zygote  # noqa: F401
+from tests.torch.torchrun.agents import agents, zygote  # noqa: F401
 
 
 def connect(worker):

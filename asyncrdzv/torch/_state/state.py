@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv.errors import ConfigError
-from asyncrdzv.torch._tree import map_tensors
+from asyncrdzv.torch._state.tree import map_tensors
 
 _VERSION = 1
 _HEADER = "_elastic"

@@ -13,7 +13,7 @@ import trustme
 import asyncrdzv.torch
 from asyncrdzv import _runtime
 from asyncrdzv._local import custom_etcd
-from tests.torch.agents import zygote  # noqa: F401
+from tests.torch.torchrun.agents import zygote  # noqa: F401
 from tests.torch.zygote import eventually
 
 PRELUDE = """

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous
 from asyncrdzv._runtime import log, soon
 from asyncrdzv.errors import ConfigError, JobFinishedError, StaleRoundError
-from asyncrdzv.torch._store import EtcdStore
+from asyncrdzv.torch._c10d.store import EtcdStore
 
 _OPTIONS = ("rank", "world_size", "run_id")
 _DEFAULT_RUN_ID = "init_process_group"

@@ -9,7 +9,7 @@ from torch.distributed.elastic.rendezvous import RendezvousClosedError, Rendezvo
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 import asyncrdzv
-from asyncrdzv.torch import _blame, _master
+from asyncrdzv.torch._torchrun import master, restart_policy
 from tests.support import counting
 from tests.torch.zygote import eventually
 
@@ -119,7 +119,7 @@ def test_several_nodes_need_an_endpoint(make):
 )
 def test_a_master_on_etcds_machine_is_found_at_etcds_address(published, own, etcd_host, expected):
     # These addresses only pass through as text.
-    found = _master.find(f"{published}:7", f"{own}:8", etcd_host)
+    found = master.find(f"{published}:7", f"{own}:8", etcd_host)
 
     assert (found.master_addr, found.master_port) == (expected, 7)
 
@@ -127,7 +127,7 @@ def test_a_master_on_etcds_machine_is_found_at_etcds_address(published, own, etc
 class TestBlame:
     @pytest.fixture
     def nodes(self, url, pool, monkeypatch):
-        monkeypatch.setattr(_blame, "_VERDICT_SECONDS", 120)
+        monkeypatch.setattr(restart_policy, "_VERDICT_SECONDS", 120)
         nodes = [asyncrdzv.BlockingRendezvous(url, run_id="job", min_nodes=3) for _ in range(3)]
         yield list(zip(nodes, pool.map(lambda node: node.join(), nodes), strict=True))
         for node in nodes:
@@ -138,8 +138,10 @@ class TestBlame:
         self, nodes, pool, least_nodes
     ):
         *survivors, (lost, view) = nodes
-        verdicts = [pool.submit(_blame.is_excused, each, least_nodes, 120) for _, each in survivors]
-        view.store.wait([_blame._FIRST])
+        verdicts = [
+            pool.submit(restart_policy.is_excused, each, least_nodes, 120) for _, each in survivors
+        ]
+        view.store.wait([restart_policy._FIRST])
 
         lost.__exit__(RuntimeError, RuntimeError(), None)
 
@@ -150,8 +152,10 @@ class TestBlame:
         self, nodes, pool, least_nodes, excused
     ):
         (culprit, first), *others = nodes
-        assert not _blame.is_excused(first, least_nodes, 0)
-        verdicts = [pool.submit(_blame.is_excused, each, least_nodes, 0) for _, each in others]
+        assert not restart_policy.is_excused(first, least_nodes, 0)
+        verdicts = [
+            pool.submit(restart_policy.is_excused, each, least_nodes, 0) for _, each in others
+        ]
 
         culprit.__exit__(RuntimeError, RuntimeError(), None)
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from asyncrdzv.errors import StaleRoundError
-from asyncrdzv.torch._abort import abort_collectives, uses_nccl
-from asyncrdzv.torch._tree import dumps, loads, map_tensors
+from asyncrdzv.torch._c10d.abort import abort_collectives, uses_nccl
+from asyncrdzv.torch._state.tree import dumps, loads, map_tensors
 
 # Tensors from this size on travel by themselves, which saves serializing them.
 _LARGE_BYTES = 2**18

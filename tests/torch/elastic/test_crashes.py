@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from asyncrdzv.torch import ElasticState, _peers, run_elastic
+from asyncrdzv.torch import ElasticState, run_elastic
+from asyncrdzv.torch._state import transfer
 from tests.torch.nodes import LONG, die, job, starter, total
 
 
@@ -105,7 +106,7 @@ def die_while_handing_over(pipe, url, name, commits):
     state = ElasticState(tensors=[torch.full([4_000_000], commits) for _ in range(2)])
     for _ in range(commits):
         state.commit()
-    wait = _peers.Peers._wait
+    wait = transfer.Peers._wait
 
     def die_in_the_second_tensor(peers, work, calls=[]):  # noqa: B006
         calls.append(work)
@@ -114,7 +115,7 @@ def die_while_handing_over(pipe, url, name, commits):
         wait(peers, work)
 
     if name == "a":
-        _peers.Peers._wait = die_in_the_second_tensor
+        transfer.Peers._wait = die_in_the_second_tensor
 
     def train(membership, state):
         state.commit()

@@ -4,7 +4,7 @@ import pytest
 
 from asyncrdzv import ConfigError
 from asyncrdzv._etcd import parse_url
-from asyncrdzv.torch._conf import read_conf
+from asyncrdzv.torch._torchrun.conf import read_conf
 
 
 @pytest.mark.parametrize(

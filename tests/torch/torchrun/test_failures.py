@@ -8,7 +8,7 @@ import pytest
 
 import asyncrdzv
 from asyncrdzv import _runtime
-from tests.torch.agents import agents, zygote  # noqa: F401
+from tests.torch.torchrun.agents import agents, zygote  # noqa: F401
 from tests.torch.zygote import eventually
 
 #: Makes an agent die in the first round of three nodes, if it has the given rank there.

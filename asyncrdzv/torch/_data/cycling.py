@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from asyncrdzv.errors import ConfigError
-from asyncrdzv.torch._sampler import whole
+from asyncrdzv.torch._data.sampler import whole
 
 T = TypeVar("T")
 

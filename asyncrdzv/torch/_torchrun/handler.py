@@ -33,10 +33,10 @@ from asyncrdzv.errors import (
     StaleRoundError,
     StoreTimeoutError,
 )
-from asyncrdzv.torch import _blame, _master
-from asyncrdzv.torch._agent import EXIT_BARRIER_KEY, Agent
-from asyncrdzv.torch._conf import read_conf
-from asyncrdzv.torch._store import EtcdStore
+from asyncrdzv.torch._c10d.store import EtcdStore
+from asyncrdzv.torch._torchrun import master, restart_policy
+from asyncrdzv.torch._torchrun.agent import EXIT_BARRIER_KEY, Agent
+from asyncrdzv.torch._torchrun.conf import read_conf
 
 #: How long a signalled agent tries to reach etcd.
 _SIGNALLED_SECONDS = 2.0
@@ -85,16 +85,16 @@ class Handler(RendezvousHandler):
 
     @property
     def use_agent_store(self) -> bool:
-        return _master.is_shared()
+        return master.is_shared()
 
     def next_rendezvous(self) -> RendezvousInfo:
         if self._membership is None and self._agent is None:
             self._meet_agent()
         while True:
-            with _master.reserve() as reserved:
+            with master.reserve() as reserved:
                 self._membership = membership = self._join(reserved)
-                serves = membership.rank == 0 and _master.is_shared()
-                self._server = _master.serve(reserved) if serves else None
+                serves = membership.rank == 0 and master.is_shared()
+                self._server = master.serve(reserved) if serves else None
             try:
                 return self._set_up(membership)
             except (
@@ -107,7 +107,7 @@ class Handler(RendezvousHandler):
 
     def num_nodes_waiting(self) -> int:
         """1 after an arrival, and a loss too: that is the agent's only cue for a free restart."""
-        return int(self._membership is not None and _blame.must_regroup(self._membership))
+        return int(self._membership is not None and restart_policy.must_regroup(self._membership))
 
     def is_closed(self) -> bool:
         change = self._membership and self._membership.changed(0)
@@ -153,12 +153,16 @@ class Handler(RendezvousHandler):
     def _is_excused(self) -> bool:
         config = self._rendezvous._async._node.config
         least_nodes = config.settings.min_nodes + config.settings.node_unit
-        grace = _blame.GRACE_SECONDS + (config.lease_ttl if config.lifeline_port is None else 0)
-        return bool(self._membership and _blame.is_excused(self._membership, least_nodes, grace))
+        grace = restart_policy.GRACE_SECONDS + (
+            config.lease_ttl if config.lifeline_port is None else 0
+        )
+        return bool(
+            self._membership and restart_policy.is_excused(self._membership, least_nodes, grace)
+        )
 
     def _announce_stop(self) -> None:
         if self._membership:
-            _blame.announce_stop(self._membership)
+            restart_policy.announce_stop(self._membership)
 
     def _join(self, reserved: socket.socket) -> BlockingMembership:
         offer = Offer(self._parameters.local_addr, reserved.getsockname()[1])
@@ -181,13 +185,13 @@ class Handler(RendezvousHandler):
     def _set_up(self, membership: BlockingMembership) -> RendezvousInfo:
         store = EtcdStore.from_membership(membership)
         tenure, etcd_host = membership._tenure, self._url.cluster.endpoints[0].host
-        master = _master.find(tenure.round.master, tenure.me.master, etcd_host)
+        address = master.find(tenure.round.master, tenure.me.master, etcd_host)
         if self._agent:
             # Once we return, an error from the store would end the agent. A node that is
             # interrupted in join() leaves cleanly, which ends a barrier but no wait for a key.
             membership.barrier("asyncrdzv/joined")
             self._agent.assign_ranks(store, membership.rank, membership.world_size)
-        return RendezvousInfo(store, membership.rank, membership.world_size, master)
+        return RendezvousInfo(store, membership.rank, membership.world_size, address)
 
     def _close(self, patience: float) -> bool:
         atexit.unregister(self._close)

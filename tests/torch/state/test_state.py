@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from asyncrdzv import ConfigError
-from asyncrdzv.torch import ElasticSampler, ElasticState, _tree
+from asyncrdzv.torch import ElasticSampler, ElasticState
+from asyncrdzv.torch._state import tree
 
 
 def make(**extra):
@@ -95,7 +96,7 @@ def test_commits_reuse_their_memory_and_follow_a_change_of_shape():
 def test_numpy_numbers_are_kept_as_plain_ones():
     state = ElasticState(rate=numpy.cos(0.0))
     state.commit()
-    assert _tree.loads(_tree.dumps(state._snapshot))["rate"] == 1
+    assert tree.loads(tree.dumps(state._snapshot))["rate"] == 1
 
 
 class Trap:
@@ -111,7 +112,7 @@ def test_objects_that_need_unpickling_are_refused_on_both_ends(tmp_path):
     with pytest.raises(ConfigError, match=r"state\.notes holds a Trap"):
         ElasticState(notes={"a": [trap]}).commit()
     with pytest.raises(Exception, match="Weights only load failed"):
-        _tree.loads(_tree.dumps(trap))
+        tree.loads(tree.dumps(trap))
     assert not trap.folder.exists()
 
 

@@ -5,9 +5,9 @@ import traceback
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous
+from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous, handle_of
 from asyncrdzv._runtime import log
-from asyncrdzv._time import Duration, seconds
+from asyncrdzv._runtime.time import Duration, seconds
 from asyncrdzv.errors import (
     ConfigError,
     EtcdConnectionError,
@@ -17,11 +17,11 @@ from asyncrdzv.errors import (
     StaleRoundError,
     StoreTimeoutError,
 )
-from asyncrdzv.torch._abort import is_transport_error
-from asyncrdzv.torch._group import clean_backend, group_timeout, open_group
-from asyncrdzv.torch._peers import Peers
-from asyncrdzv.torch._sigterm import Notice, Preempted
-from asyncrdzv.torch._state import ElasticState
+from asyncrdzv.torch._c10d.abort import is_transport_error
+from asyncrdzv.torch._c10d.group import clean_backend, group_timeout, open_group
+from asyncrdzv.torch._elastic.preemption import Notice, Preempted
+from asyncrdzv.torch._state.state import ElasticState
+from asyncrdzv.torch._state.transfer import Peers
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ class _Run(Generic[T]):
                     return self._finish(linger)
             except _ROUND_ERRORS as error:
                 # A seat names a registration, so a node's replacement counts as another node.
-                place = (set(membership._tenure.round.seats), self._state.commits)
+                place = (set(handle_of(membership).roster), self._state.commits)
                 failures = failures + 1 if place == failed_at else 1
                 failed_at = place
                 if failures == _ATTEMPTS:
@@ -134,9 +134,7 @@ class _Run(Generic[T]):
 
     def _round(self, membership: BlockingMembership) -> bool:
         """Train for one round. True if every rank has come to the end."""
-        with open_group(
-            membership._async, self._backend, self._timeout, abort_on_rejoin=True
-        ) as aborted:
+        with open_group(membership, self._backend, self._timeout, abort_on_rejoin=True) as aborted:
             peers = Peers(aborted)
             self.result, self._returned = None, False
             self._take_best_state(membership, peers)

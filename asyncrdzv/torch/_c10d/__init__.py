@@ -1,0 +1,1 @@
+"""The adapters to torch.distributed: its store, its URL schemes and its process group."""

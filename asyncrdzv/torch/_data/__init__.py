@@ -1,0 +1,1 @@
+"""Data whose place does not depend on the world size."""

@@ -1,0 +1,1 @@
+"""`ElasticState`, its copy as of the last commit, and how it travels between ranks."""
