@@ -8,6 +8,7 @@ import pytest
 import asyncrdzv
 from asyncrdzv import _runtime
 from asyncrdzv._local.binary import find_etcd
+from tests.compatibility.release import Release
 from tests.faults.proxy import Proxy
 from tests.support import KEPT, Process
 
@@ -40,6 +41,12 @@ def etcd():
     """An etcd of this test's own, to stop or to read metrics from."""
     with asyncrdzv.LocalEtcd() as private:
         yield private
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The released commit. `spawn(..., release=released)` starts a node that runs it."""
+    return Release(tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture

@@ -160,13 +160,15 @@ class Process:
     """A node in a process of its own, which evaluates what it is sent: see puppet.py."""
 
     @classmethod
-    async def start(cls, url, node_id, min_nodes=1, max_nodes=None, **options):
+    async def start(cls, url, node_id, min_nodes=1, max_nodes=None, *, release=None, **options):
         options = {"run_id": "job", "last_call": 600, "lease_ttl": 60} | options
         options |= {"url": url, "node_id": node_id, "min_nodes": min_nodes, "max_nodes": max_nodes}
         self = cls()
         self.node_id = node_id
+        root, env = (release.root, release.env) if release else (ROOT, None)
         self.process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-Werror", ROOT / "tests/puppet.py", json.dumps(options)),
+            *(sys.executable, "-Werror", root / "tests/puppet.py", json.dumps(options)),
+            env=env,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
         )
