@@ -33,11 +33,18 @@ docs: setup
 demo: setup
 	$(BIN)/python examples/demo.py $(if $(TEXT),"$(TEXT)")
 
-bench: setup
-	$(BIN)/python -m tests.benchmarks
+# torchft imports only with this opentelemetry, which would downgrade protobuf for all in $(VENV).
+$(VENV)/torchft: | setup
+	$(BIN)/python -m pip install -q --target $@.partial --upgrade \
+		opentelemetry-sdk==1.39.1 opentelemetry-exporter-otlp-proto-http==1.39.1
+	$(BIN)/python -m pip install -q --target $@.partial --upgrade --no-deps torchft==0.2.0
+	mv $@.partial $@
+
+bench: setup $(VENV)/torchft
+	$(BIN)/python -m tests.benchmarks $(ROWS)
 
 soak: setup
-	$(BIN)/python -m tests.faults.soak
+	$(BIN)/python -m tests.faults.soak $(FLAGS)
 
 test-torch: setup
 	$(PYTEST) tests/torch

@@ -8,7 +8,7 @@ import time
 import psutil
 
 from tests.benchmarks.contenders import Plan
-from tests.benchmarks.figures import Findings, Target, number, size
+from tests.benchmarks.figures import Findings, Table, Target, number, size
 from tests.benchmarks.processes import SETTLE, check_world, end_with_parent, now
 from tests.support import counting
 
@@ -49,7 +49,13 @@ def idle(bench):
         Target(work, "under 0.5% of a core", f"{number(percent)}%, the busiest", percent < 0.5),
         Target(work, "under 80 MB without torch", f"{size(memory)}, the largest", memory < 80e6),
     ]
-    return Findings(targets, [])
+    rows = [
+        [f"KV requests from {NODES} nodes in {SECONDS} s", counts["requests"]],
+        ["Renewals of their leases", counts["renewals"]],
+        ["Share of a core, of the busiest", f"{number(percent)}%"],
+        ["Memory without torch, of the largest", size(memory)],
+    ]
+    return Findings(targets, [Table(work, ["", "Measured"], rows)])
 
 
 def _cpu_seconds(node):

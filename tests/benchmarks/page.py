@@ -1,11 +1,13 @@
 """The generated part of docs/performance.md, and its plot."""
 
+import json
 import os
 import platform
 import re
 import subprocess
 from importlib.metadata import version
 from pathlib import Path
+from xml.etree import ElementTree
 
 import psutil
 
@@ -15,28 +17,42 @@ from tests.benchmarks.figures import Table, duration
 BEGIN, END = "<!-- make bench: begin -->", "<!-- make bench: end -->"
 PLOT = "assets/performance.svg"
 
-_VERDICTS = {True: "met", False: "**missed**", None: "no baseline"}
+_VERDICTS = {True: "met", False: "missed", None: "no baseline"}
 
 
-def markdown(findings, *after_targets):
+def report(findings):
+    """For the terminal: the tables, and how the figures compare."""
     rows = [
         [target.work, target.goal, target.measured, _VERDICTS[target.met]]
         for each in findings
         for target in each.targets
     ]
-    targets = _table(Table("Targets", ["Work", "Target", "Measured", ""], rows))
-    tables = [_table(table) for each in findings for table in each.tables]
-    return "\n\n".join([_machine(), targets, *after_targets, *tables])
+    ratios = [Table("Ratios", ["Work", "Goal", "Measured", ""], rows)] if rows else []
+    tables = [table for each in findings for table in each.tables]
+    return "\n\n".join([_machine(), *map(_table, [*tables, *ratios])])
 
 
-def write(page, findings):
+def write(page, findings, *, whole):
+    """Replace all tables and panels of the plot if `whole`, else those of the same name."""
     before, rest = page.read_text(encoding="utf-8").split(BEGIN)
-    images = []
-    if panels := {title: bars for each in findings for title, bars in each.panels.items()}:
-        _plot(page.parent / PLOT, panels)
-        images.append(f"![The medians of the tables below, on a logarithmic scale]({PLOT})")
-    text = f"{before}{BEGIN}\n{markdown(findings, *images)}\n{END}{rest.split(END)[1]}"
-    page.write_text(text, encoding="utf-8")
+    generated, after = rest.split(END)
+    opening, *sections = re.split(r"\n+(?=## )", generated.strip())
+    machine = _machine() if whole or not opening else opening.splitlines()[0]
+    tables = {} if whole else {each.splitlines()[0].removeprefix("## "): each for each in sections}
+    elsewhere = "" if machine == _machine() else f"\n\n{_machine()}"
+    tables |= {t.title: _table(t) + elsewhere for each in findings for t in each.tables}
+
+    plot = page.parent / PLOT
+    measured = {
+        title: {name: timing.median for name, timing in bars.items()}
+        for each in findings
+        for title, bars in each.panels.items()
+    }
+    if measured:
+        _plot(plot, ({} if whole else _plotted(plot)) | measured)
+    image = f"![Medians from the tables below, on a logarithmic scale]({PLOT})"
+    text = "\n\n".join([machine, *[image] * plot.exists(), *tables.values()])
+    page.write_text(f"{before}{BEGIN}\n{text}\n{END}{after}", encoding="utf-8")
 
 
 def _table(table):
@@ -59,6 +75,13 @@ def _machine():
     )
 
 
+def _plotted(path):
+    """The panels of an earlier plot, which keeps its numbers in its description."""
+    return (
+        json.loads(ElementTree.parse(path).findtext(".//{*}description")) if path.exists() else {}
+    )
+
+
 def _plot(path, panels):
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -72,7 +95,7 @@ def _plot(path, panels):
             "#1f6feb" if "asyncrdzv" in name else "#999999" if "floor" in name else "#e8702a"
             for name in names
         ]
-        medians = [timing.median for timing in bars.values()]
+        medians = list(bars.values())
         drawn = axes.barh(
             names, [(each or 0.01) - 0.01 for each in medians], left=0.01, color=colors
         )
@@ -85,4 +108,5 @@ def _plot(path, panels):
     axes.set_xticks([0.01, 0.1, 1, 10, 100], ["10 ms", "100 ms", "1 s", "10 s", "100 s"])
     path.parent.mkdir(exist_ok=True)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "asyncrdzv"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+        metadata = {"Date": None, "Creator": None, "Description": json.dumps(panels)}
+        figure.savefig(path, metadata=metadata)

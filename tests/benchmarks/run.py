@@ -1,4 +1,4 @@
-"""Time asyncrdzv beside torch and plain aetcd. A whole run rewrites docs/performance.md."""
+"""Time asyncrdzv beside torch, torchft and aetcd, and rewrite the tables of docs/performance.md."""
 
 import argparse
 import gc
@@ -15,7 +15,7 @@ import torch.distributed.elastic.rendezvous.etcd_rendezvous_backend  # noqa: F40
 
 import asyncrdzv.torch._torchrun.handler  # noqa: F401
 from asyncrdzv._local import custom_etcd
-from tests.benchmarks import commits, idle, page, rounds, scale, stores, training
+from tests.benchmarks import commits, idle, page, pauses, rounds, scale, stores, training
 from tests.benchmarks.figures import Bench
 from tests.benchmarks.processes import now
 from tests.support import ROOT
@@ -24,6 +24,7 @@ ROWS = {
     "first": rounds.first,
     "regroup": rounds.regroup,
     "training": training.training,
+    "pauses": pauses.pauses,
     "commit": commits.commit,
     "store": stores.store,
     "idle": idle.idle,
@@ -34,14 +35,15 @@ ROWS = {
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
-    parser.add_argument("--ours", action="store_true", help="skip torch's backends and EtcdStore")
+    parser.add_argument("--ours", action="store_true", help="skip torch's backends and torchft")
     parser.add_argument("--quick", action="store_true", help="one repeat, to see that a row works")
-    parser.add_argument("--page", type=Path, help="rewrite this copy of the page, after any run")
+    parser.add_argument(
+        "--page", type=Path, help="rewrite this copy of the page, pauses, after any run"
+    )
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
-    whole = not (args.rows or args.ours or args.quick)
-    path = args.page or (ROOT / "docs/performance.md" if whole else None)
+    path = args.page or (None if args.ours or args.quick else ROOT / "docs/performance.md")
     if path and not (path.is_file() and page.BEGIN in path.read_text(encoding="utf-8")):
         parser.error(f"{path} must be a page with the line {page.BEGIN}")
 
@@ -58,9 +60,9 @@ def main():
             print(f"{row} (at {now() - start:.0f} s)", file=sys.stderr, flush=True)
             findings.append(ROWS[row](bench))
     print(f"done in {now() - start:.0f} s", file=sys.stderr)
-    print(page.markdown(findings))
+    print(page.report(findings))
     if path:
-        page.write(path, findings)
+        page.write(path, findings, whole=not args.rows and all(each.tables for each in findings))
 
 
 if __name__ == "__main__":

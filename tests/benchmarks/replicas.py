@@ -1,0 +1,129 @@
+"""The same training under `run_elastic` and under torchft, for pauses.py to disturb."""
+
+import asyncio
+import os
+import signal
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from asyncrdzv import BlockingRendezvous, Job
+from asyncrdzv.torch import ElasticState, run_elastic
+from tests.hosts.namespace import enter
+
+WIDTH, LAYERS, BATCH = 1024, 4, 8
+MIN_NODES, MAX_NODES = 2, 3
+#: Stands for a step's work on a GPU, during which the cores are free.
+SLEEP = 0.1
+COLLECTIVE_SECONDS, STRAGGLER_SECONDS = 2, 1
+
+
+class OnHost:
+    def __init__(self, host):
+        enter(host.pid)
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        os.dup2(1, 2)
+
+
+class Server(OnHost):
+    """Runs on etcd's host."""
+
+    def status(self, url):
+        return asyncio.run(Job(url, "job").status())
+
+    def lighthouse(self):
+        """Start torchft's, with its least time for silence. Returns its port."""
+        from torchft.coordination import LighthouseServer
+
+        self._lighthouse = LighthouseServer(
+            bind="[::]:0",
+            min_replicas=MIN_NODES,
+            join_timeout_ms=1000 * STRAGGLER_SECONDS,
+            quorum_tick_ms=10,
+            heartbeat_timeout_ms=1000,
+        )
+        return self._lighthouse.address().rpartition(":")[2]
+
+
+class Replica(OnHost):
+    """Notes each step that counts. SIGUSR1 makes it hang at the start of the next."""
+
+    def __init__(self, host, journal):
+        super().__init__(host)
+        self._host, self._journal, self._hangs = host, journal, False
+        signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "_hangs", True))
+        layers = (torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))
+        self._model = torch.nn.Sequential(*layers)
+        self._optimizer = torch.optim.AdamW(self._model.parameters())
+
+    def ready(self):
+        pass
+
+    def asyncrdzv(self, url, settings):
+        def train(membership, state):
+            model = DistributedDataParallel(self._model, init_sync=False)
+            while True:
+                self._optimizer.zero_grad()
+                self._backward(model)
+                self._optimizer.step()
+                state.step += 1
+                state.commit()
+                self._note(state.step, membership.rank, membership.world_size)
+
+        rendezvous = BlockingRendezvous(
+            url,
+            run_id="job",
+            node_id=self._host.name,
+            min_nodes=MIN_NODES,
+            max_nodes=MAX_NODES,
+            last_call=1,
+            lease_ttl=2,
+            straggler_timeout=STRAGGLER_SECONDS,
+            **settings,
+        )
+        state = ElasticState(model=self._model, optimizer=self._optimizer, step=0)
+        run_elastic(rendezvous, train, state, timeout=COLLECTIVE_SECONDS)
+
+    def torchft(self, lighthouse):
+        from torchft import Manager, ProcessGroupGloo
+
+        parts = {"model": self._model, "optimizer": self._optimizer}
+        address, timeout = self._host.address, timedelta(seconds=COLLECTIVE_SECONDS)
+        store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+        manager = Manager(
+            pg=ProcessGroupGloo(timeout=timeout),
+            state_dict=lambda: {name: part.state_dict() for name, part in parts.items()},
+            load_state_dict=lambda new: [parts[name].load_state_dict(new[name]) for name in parts],
+            min_replica_size=MIN_NODES,
+            timeout=timeout,
+            rank=0,
+            world_size=1,
+            store_addr=address,
+            store_port=store.port,
+            lighthouse_addr=lighthouse,
+            replica_id=self._host.name,
+            hostname=address,
+        )
+        while True:
+            manager.start_quorum()
+            self._optimizer.zero_grad()
+            self._backward(self._model)
+            # Its DDP wrapper fails an assertion when a peer goes.
+            for work in [manager.allreduce(each.grad) for each in self._model.parameters()]:
+                work.wait()
+            if manager.should_commit():
+                self._optimizer.step()
+                place = manager.participating_rank(), manager.num_participants()
+                self._note(manager.current_step(), *place)
+
+    def _backward(self, model):
+        time.sleep(3600 if self._hangs else SLEEP)
+        model(torch.randn(BATCH, WIDTH)).square().mean().backward()
+
+    def _note(self, step, rank, world):
+        weights = self._model[-1].bias.sum().item()
+        self._journal.note(self._host.name, "step", step=step, rank=rank, world=world, sum=weights)
