@@ -26,7 +26,8 @@ class Pipe:
 
 
 class Proxy:
-    def __init__(self, url):
+    def __init__(self, url, host="127.0.0.1"):
+        self._host = host
         self._target = urlsplit(url)
         #: Pairs of pipes: requests, replies.
         self._connections = []
@@ -37,8 +38,8 @@ class Proxy:
         self.refusing = False
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self._server = await asyncio.start_server(self._serve, self._host, 0)
+        self.address = f"{self._host}:{self._server.sockets[0].getsockname()[1]}"
         self.url = self._target._replace(netloc=self.address).geturl()
         return self
 
