@@ -6,12 +6,28 @@ TORCH ?= 2.13.0
 OLDEST_AND_NEWEST_TORCH = 2.9.1 2.14.1
 VENV ?= .venv
 BIN = $(VENV)/bin
-PYTEST = $(BIN)/python -m pytest -q -n 4 --dist worksteal
+OLDEST_VENV ?= $(VENV)-oldest
+WORKERS ?= 4
+RUN_PYTEST = python -m pytest -q -n $(WORKERS) --dist worksteal
+PYTEST = $(BIN)/$(RUN_PYTEST)
 
-.PHONY: test setup lint docs demo bench soak test-torch test-torch-versions
+# A minute's worth of tests that use every dependency but torch.
+SMOKE_TESTS = tests/cli tests/job tests/runtime tests/store tests/etcd/test_security.py \
+	tests/local/test_binary.py tests/rendezvous/test_rounds.py tests/rendezvous/lifeline
+TESTS_WITHOUT_TORCH = tests/cli tests/etcd tests/faults tests/job tests/local tests/protocol \
+	tests/rendezvous tests/runtime tests/store tests/compatibility/test_shared_job.py
+QUICK_TESTS = tests/cli tests/job tests/protocol tests/rendezvous tests/runtime tests/store \
+	tests/compatibility/test_surface.py tests/compatibility/test_shared_job.py \
+	tests/torch/data tests/torch/state tests/torch/torchrun/test_conf.py
 
-test: lint docs
+.PHONY: test check setup lint docs demo bench soak
+.PHONY: test-oldest test-oldest-quick test-torch test-torch-versions
+
+test: lint docs test-oldest-quick
 	$(PYTEST)
+
+check: lint
+	$(PYTEST) $(QUICK_TESTS)
 
 setup: $(VENV)/installed
 
@@ -19,6 +35,14 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q torch==$(TORCH)
 	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@
+
+# Without torch, whose oldest release is the business of test-torch-versions.
+$(OLDEST_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST_VENV)
+	$(PYTHON) tests/compatibility/oldest.py > $(OLDEST_VENV)/constraints.txt
+	$(OLDEST_VENV)/bin/python -m pip install -q -c $(OLDEST_VENV)/constraints.txt -e '.[local]' \
+		pytest pytest-timeout pytest-xdist trustme
 	touch $@
 
 lint: setup
@@ -45,6 +69,12 @@ bench: setup $(VENV)/torchft
 
 soak: setup
 	$(BIN)/python -m tests.faults.soak $(FLAGS)
+
+test-oldest: $(OLDEST_VENV)/installed
+	$(OLDEST_VENV)/bin/$(RUN_PYTEST) $(TESTS_WITHOUT_TORCH)
+
+test-oldest-quick: $(OLDEST_VENV)/installed
+	$(OLDEST_VENV)/bin/$(RUN_PYTEST) $(SMOKE_TESTS)
 
 test-torch: setup
 	$(PYTEST) tests/torch

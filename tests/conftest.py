@@ -19,8 +19,9 @@ def pytest_configure():
     os.environ["RES_OPTIONS"] = "attempts:0"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def anyio_backend():
+    """Has anyio run every async test. The oldest anyio has no `anyio_mode` to say so."""
     return "asyncio"
 
 

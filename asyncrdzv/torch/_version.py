@@ -9,7 +9,8 @@ try:
     import torch
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"asyncrdzv.torch needs {_RANGE} ({error}); install it, or asyncrdzv's extra [torch]",
+        f"asyncrdzv.torch needs torch {OLDEST[0]}.{OLDEST[1]} or later ({error}); install it, or "
+        "asyncrdzv's extra [torch]",
         name=error.name,
     ) from error
 
@@ -20,6 +21,7 @@ if _found < OLDEST:
     )
 if _found > NEWEST:
     warnings.warn(
-        f"asyncrdzv supports {_RANGE}, and this is {torch.__version__}; that is untested",
+        f"asyncrdzv supports {_RANGE}, and this is {torch.__version__}; that may well work, but "
+        "it is untested",
         stacklevel=2,
     )
