@@ -22,30 +22,27 @@ _LAZY = {
     "BlockingRendezvous": "_rendezvous",
     "BlockingStore": "_store",
     "Change": "_rendezvous",
-    "Event": "_rendezvous",
-    "Job": "_rendezvous",
+    "Event": "_job",
+    "Job": "_job",
     "LocalEtcd": "_local",
     "Membership": "_rendezvous",
     "Node": "_rendezvous",
     "Rendezvous": "_rendezvous",
-    "Status": "_rendezvous",
+    "Status": "_job",
     "Store": "_store",
-    "list_jobs": "_rendezvous",
+    "list_jobs": "_job",
 }
 
 if _TYPE_CHECKING:
+    from asyncrdzv._job import Event, Job, Status, list_jobs
     from asyncrdzv._local import LocalEtcd
     from asyncrdzv._rendezvous import (
         BlockingMembership,
         BlockingRendezvous,
         Change,
-        Event,
-        Job,
         Membership,
         Node,
         Rendezvous,
-        Status,
-        list_jobs,
     )
     from asyncrdzv._store import BlockingStore, Store
 else:

@@ -6,8 +6,8 @@ import uuid
 import pytest
 
 import asyncrdzv
-from asyncrdzv import _runtime
 from asyncrdzv._local.binary import find_etcd
+from asyncrdzv._runtime import bridge
 from tests.compatibility.release import Release
 from tests.faults.proxy import Proxy
 from tests.support import KEPT, Process
@@ -74,10 +74,10 @@ async def proxy_to():
 @pytest.fixture(autouse=True)
 def no_node_outlives_its_test():
     yield
-    if _runtime.users:
+    if bridge.users:
 
         async def close_all():
-            await asyncio.gather(*(close() for close in list(_runtime.users)))
+            await asyncio.gather(*(close() for close in list(bridge.users)))
 
-        _runtime.block(close_all())
+        bridge.block(close_all())
     KEPT.clear()

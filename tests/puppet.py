@@ -7,6 +7,8 @@ import sys
 import threading
 
 import asyncrdzv
+from asyncrdzv._rendezvous.lifeline import Lifeline
+from asyncrdzv._runtime import bridge, handle_of
 
 r = asyncrdzv.BlockingRendezvous(**json.loads(sys.argv[1]))
 m = None
@@ -24,14 +26,13 @@ def join_in_background():
 
 def interrupt_the_next_call():
     """Ctrl-C, once that call has handed its work to the background loop."""
-    loop_for = asyncrdzv._runtime._loop_for
 
     def interrupt(work):
-        asyncrdzv._runtime._loop_for = loop_for
+        del bridge.submit
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        return loop_for(work)
+        return bridge.submit(work)
 
-    asyncrdzv._runtime._loop_for = interrupt
+    bridge.submit = interrupt
 
 
 def changed():
@@ -41,7 +42,7 @@ def changed():
 
 def watched_by(count):
     """Wait until so many nodes hold this one's lifeline."""
-    listener, enough = r._async._node._registration._listener, threading.Event()
+    listener, enough = handle_of(r)._node._registration._lifeline._listener, threading.Event()
 
     def check():
         if len(listener._callers) >= count:
@@ -51,13 +52,13 @@ def watched_by(count):
         listener._loop.add_reader(listener._socket.fileno(), lambda: (listener._accept(), check()))
         check()
 
-    asyncrdzv._runtime.block(observe())
+    bridge.block(observe())
     enough.wait()
 
 
 def advertise(address):
     """As behind a NAT: the lifeline's address leads nowhere."""
-    asyncrdzv._rendezvous.registration.Registration._listen = lambda self: address
+    Lifeline.listen = lambda self, route: address
 
 
 def fork_a_worker():

@@ -12,8 +12,9 @@ import sys
 import urllib.request
 from pathlib import Path
 
-from asyncrdzv import Job, Rendezvous, _runtime
+from asyncrdzv import Job, Rendezvous
 from asyncrdzv._etcd import Span, connect, ops, parse_url, revoke
+from asyncrdzv._runtime import bridge, handle_of
 from asyncrdzv._runtime.time import Deadline
 
 ROOT = Path(__file__).parent.parent
@@ -54,8 +55,8 @@ async def start(work):
 
 
 async def reaches(membership, state):
-    tenure = membership._tenure
-    await _runtime.call(tenure.changed.until(lambda: tenure.state == state))
+    round = handle_of(membership)._round
+    await bridge.call(round.changed.until(lambda: round.state == state))
 
 
 async def status_when(url, holds, run_id="job"):
@@ -84,7 +85,7 @@ class Raw:
         self.root = f"{parsed.prefix}/v1/".encode()
 
     async def _run(self, *parts):
-        return await _runtime.call(self.connection.read(*parts, deadline=Deadline(60)))
+        return await bridge.call(self.connection.read(*parts, deadline=Deadline(60)))
 
     async def list(self, under=""):
         reply = await self._run(ops.get(Span.under(self.root + under.encode())))
@@ -99,7 +100,7 @@ class Raw:
     async def lapse(self, key):
         """What etcd does when the lease of `key` runs out."""
         lease = (await self.list(key))[key].lease
-        await _runtime.call(revoke(self.connection, lease, Deadline(60)))
+        await bridge.call(revoke(self.connection, lease, Deadline(60)))
 
     async def call(self, service, method, request):
         def stub(link):
@@ -108,7 +109,7 @@ class Raw:
         async def work():
             return await self.connection.unary(stub, request, Deadline(60))
 
-        return await _runtime.call(work())
+        return await bridge.call(work())
 
     async def compact(self):
         from aetcd import rpc

@@ -19,6 +19,8 @@ def redacted(message: str) -> str:
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors show no password."""
+
     def error(self, message: str) -> NoReturn:
         super().error(redacted(message))
 

@@ -13,7 +13,7 @@ from rich.text import Text
 from asyncrdzv._cli import views
 from asyncrdzv._cli.arguments import redacted
 from asyncrdzv._etcd import parse_url
-from asyncrdzv._rendezvous import Job, Status, list_jobs
+from asyncrdzv._job import Job, Status, list_jobs
 from asyncrdzv.errors import RendezvousError
 
 
@@ -107,6 +107,8 @@ def _report(args: Namespace, data: object, shown: RenderableType) -> None:
 
 
 class _Console(Console):
+    """A console that leaves a closed pipe to `main`."""
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # rich would exit with 1, which here means a refusal.
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asyncrdzv._local import custom_etcd
+from asyncrdzv._runtime import handle_of
 from asyncrdzv.errors import ConfigError, RendezvousError
 
 
@@ -28,7 +29,7 @@ def serve(host: str, port: int, data_dir: Path | None) -> None:
             note += ". Anyone who can reach its port can read and change every job"
         print(note, file=sys.stderr)
         print(reachable(etcd.url, address), flush=True)
-        raise etcd.members[0]._exit()
+        raise handle_of(etcd.members[0]).wait_for_exit()
 
 
 def reachable(url: str, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> str:

@@ -7,7 +7,8 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from asyncrdzv._rendezvous import Event, Node, Status
+from asyncrdzv._job import Event, Status
+from asyncrdzv._rendezvous import Node
 from asyncrdzv._rendezvous.reports import some
 
 _STYLES = {

@@ -13,13 +13,12 @@ from typing import Any, TypeVar
 from aetcd import rpc
 from grpc.aio import Metadata
 
-from asyncrdzv import _runtime
 from asyncrdzv._etcd import tls
 from asyncrdzv._etcd.failures import Busy, Setback, Silence, TokenExpired, Unwell
 from asyncrdzv._etcd.link import Link
 from asyncrdzv._etcd.ops import Compare, Op, Reply
 from asyncrdzv._etcd.url import Cluster, route_source
-from asyncrdzv._runtime import log
+from asyncrdzv._runtime import Task, Tasks, bridge, log
 from asyncrdzv._runtime.time import NEVER, Deadline
 from asyncrdzv.errors import ConfigError, EtcdConnectionError, RendezvousError
 
@@ -46,15 +45,19 @@ def connect(cluster: Cluster) -> "Connection":
 
 
 class Connection:
+    """One process's way to one cluster. It has at most one link, and moves on when that fails."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
+        #: Its watches, and the requests that outlast their callers.
+        self.tasks = Tasks(bridge.tasks)
         # Nodes spread over the members.
         order = random.Random().sample(cluster.endpoints, len(cluster.endpoints))
         self._endpoints = itertools.cycle(order)
         self._link: Link | None = None
         self._pems: list[bytes | None] = []
         self._users = 0
-        self._idle_timer: asyncio.TimerHandle | None = None
+        self._closer: Task | None = None
         self._login: Metadata | None = None
         self._login_lock = asyncio.Lock()
         self._forget_history()
@@ -117,12 +120,7 @@ class Connection:
 
         # gRPC leaks a kilobyte for each call that is cancelled in flight. Background work, which
         # has no deadline, is cancelled as a matter of routine, so its tries run their course.
-        def to_the_end(link: Link) -> Awaitable[Any]:
-            task = _runtime.spawn(attempt(link))
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-            return asyncio.shield(task)
-
-        return self.retry(to_the_end, deadline, on_doubt)
+        return self.retry(lambda link: self.tasks.shielded(attempt(link)), deadline, on_doubt)
 
     async def retry(
         self,
@@ -237,7 +235,7 @@ class Connection:
             self._failures += 1
             if len(self.cluster.endpoints) > 1 or not isinstance(setback, Unwell):
                 self._link = None
-                link.close()
+                self.tasks.start(link.close())
             if not self._proven and not isinstance(setback, Silence | Unwell):
                 cause = await tls.diagnose(self.cluster, link.endpoint)
                 self._mistake = f"etcd at {link.endpoint} {cause}" if cause else self._mistake
@@ -254,26 +252,24 @@ class Connection:
         if not self._users and (self._failures or not self._proven):
             self._forget_history()  # The next caller deserves its own warning and diagnosis.
         self._last_used = time.monotonic()
-        if self._idle_timer is None:
-            _runtime.connections.add(self._close)
-            self._close_if_idle()
+        if self._closer is None:
+            bridge.connections.add(self._close)
+            self._closer = self.tasks.start(self._close_when_idle())
 
-    def _close_if_idle(self) -> None:
-        if self._users or time.monotonic() - self._last_used < _IDLE_SECONDS:
-            loop = asyncio.get_running_loop()
-            self._idle_timer = loop.call_later(_IDLE_SECONDS, self._close_if_idle)
-        else:
-            self._drop()
-
-    def _drop(self) -> asyncio.Task[None] | None:
-        _runtime.connections.discard(self._close)
-        link, self._link, self._idle_timer, self._login = self._link, None, None, None
-        self._forget_history()
-        return link.close() if link else None
+    async def _close_when_idle(self) -> None:
+        while self._users or time.monotonic() - self._last_used < _IDLE_SECONDS:
+            await asyncio.sleep(_IDLE_SECONDS)
+        self._closer = None
+        await self._close()
 
     async def _close(self) -> None:
-        if closing := self._drop():
-            await closing
+        bridge.connections.discard(self._close)
+        if self._closer:
+            self._closer.cancel()
+        link, self._link, self._closer, self._login = self._link, None, None, None
+        self._forget_history()
+        if link:
+            await link.close()
 
 
 def _gist(setback: Setback) -> str:

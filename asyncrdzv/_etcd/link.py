@@ -1,12 +1,13 @@
 """One gRPC channel to one member of the cluster."""
 
 import asyncio
+import contextlib
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
 import grpc
 from aetcd import rpc
 
-from asyncrdzv import _runtime
 from asyncrdzv._etcd.failures import Setback, classify
 from asyncrdzv._etcd.url import Cluster, Endpoint
 
@@ -26,6 +27,8 @@ _OPTIONS = (
 
 
 class Link:
+    """A channel and its calls. Each call fails with a `Setback` or with an error for the user."""
+
     def __init__(self, cluster: Cluster, endpoint: Endpoint, pems: list[bytes | None]) -> None:
         """`pems` are the CA's certificate, the key and the client's certificate."""
         self.endpoint = endpoint
@@ -53,39 +56,33 @@ class Link:
     def connect(self) -> None:
         self._channel.get_state(try_to_connect=True)
 
-    def calling(self, method: Any, *args: object, **options: object) -> "_Calling":
+    @contextlib.contextmanager
+    def calling(self, method: Any, *args: object, **options: object) -> Iterator[Any]:
         """Start a call that ends with the `with` block or with the link."""
         if self._closed:
             raise Setback("the connection was replaced")
-        return _Calling(self, method(*args, **options))
+        call, cancels = method(*args, **options), _cancels()
+        self._calls.add(call)
+        try:
+            yield call
+        except rpc.AioRpcError as error:
+            raise classify(self._cluster, error.code(), error.details() or "") from None
+        except asyncio.CancelledError:
+            # gRPC reports a call that `close` has cancelled as if the caller's task had been.
+            if self._closed and _cancels() == cancels:
+                raise Setback("the connection was replaced") from None
+            raise
+        finally:
+            self._calls.discard(call)
+            call.cancel()
 
-    def close(self) -> asyncio.Task[None]:
+    def close(self) -> Coroutine[Any, Any, None]:
+        """End all calls now. Awaiting the result frees the channel."""
         self._closed = True
         for call in list(self._calls):
             call.cancel()
-        return _runtime.spawn(self._channel.close())
-
-
-class _Calling:
-    """Classifies a call's failures."""
-
-    def __init__(self, link: Link, call: Any) -> None:
-        self._link, self._call = link, call
-
-    def __enter__(self) -> Any:
-        self._cancels = _cancels()
-        self._link._calls.add(self._call)
-        return self._call
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        link = self._link
-        link._calls.discard(self._call)
-        self._call.cancel()
-        if isinstance(error, rpc.AioRpcError):
-            raise classify(link._cluster, error.code(), error.details() or "") from None
-        # gRPC reports a call that `close` has cancelled as if the caller's task had been.
-        if kind is asyncio.CancelledError and link._closed and _cancels() == self._cancels:
-            raise Setback("the connection was replaced") from None
+        closing: Coroutine[Any, Any, None] = self._channel.close()
+        return closing
 
 
 def _cancels() -> int:

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple, Self
 
 from aetcd import rpc
 
-from asyncrdzv import _runtime
 from asyncrdzv._etcd.connection import LONGEST_TRY, Connection
 from asyncrdzv._etcd.failures import Setback, Silence, TokenExpired, classify
 from asyncrdzv._etcd.link import Link
 from asyncrdzv._etcd.ops import KeyValue, Span
-from asyncrdzv.errors import RendezvousError
+from asyncrdzv._runtime import Task
 
 
 class Update(NamedTuple):
+    """One write to a watched key."""
+
     kv: KeyValue
     deleted: bool
 
@@ -42,8 +43,8 @@ class Watch:
         #: The revision from which the first stream began, until there is a second.
         self._first_began: int | None = None
         self._streams = 0
-        self._error: RendezvousError | None = None
-        self._task: asyncio.Task[None] | None = _runtime.spawn(self._run())
+        self._error: Exception | None = None
+        self._task: Task | None = connection.tasks.start(self._run())
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +87,7 @@ class Watch:
         try:
             while True:
                 await self._connection.retry(self._stream)
-        except RendezvousError as error:
+        except Exception as error:  # Whatever it is, the reader must not wait on in vain.
             self._error = error
             self._wake()
 

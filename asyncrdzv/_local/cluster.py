@@ -11,7 +11,9 @@ import attrs
 
 from asyncrdzv._local.binary import find_etcd
 from asyncrdzv._local.guard import Guard
-from asyncrdzv._local.member import POLL_SECONDS, START_SECONDS, LocalMember
+from asyncrdzv._local.member import LocalMember
+from asyncrdzv._local.process import POLL_SECONDS, START_SECONDS, EtcdProcess
+from asyncrdzv._runtime import facade_over, handle_of
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import ConfigError, RendezvousError
 
@@ -105,7 +107,7 @@ class LocalEtcd:
             guard = self._guard = Guard()
             self._members = tuple(self._launch(guard, program, i) for i in range(self._size))
             deadline = Deadline(START_SECONDS)
-            while not all(member._started(deadline) for member in self._members):
+            while not all(handle_of(member).started(deadline) for member in self._members):
                 yield
         except BaseException:
             self.stop()
@@ -139,14 +141,21 @@ class LocalEtcd:
             "--logger=zap",
             *options.flags(index),
         ]
-        return LocalMember(guard, name, f"etcd{secure}://{address}", command, self._has_quorum)
+        process = EtcdProcess(guard, name, f"etcd{secure}://{address}", command, self._has_quorum)
+        return facade_over(LocalMember, process)
 
     def _has_quorum(self) -> bool:
-        return 2 * sum(member._running for member in self._members) > self._size
+        return 2 * sum(handle_of(member).running for member in self._members) > self._size
+
+
+class _CustomEtcd(LocalEtcd):
+    """A `LocalEtcd` with options that are not public."""
+
+    def __init__(self, members: int, options: Options) -> None:
+        super().__init__(members=members)
+        self._options = options
 
 
 def custom_etcd(*, members: int = 1, **options: Any) -> LocalEtcd:
     """A `LocalEtcd`, not yet started, with the given `Options`."""
-    etcd = LocalEtcd(members=members)
-    etcd._options = Options(**options)
-    return etcd
+    return _CustomEtcd(members, Options(**options))

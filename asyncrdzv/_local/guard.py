@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from asyncrdzv import _runtime
+from asyncrdzv._runtime import bridge
 from asyncrdzv.errors import RendezvousError
 
 # The children join this shell's process group, which a Ctrl-C for ours does not reach. Its `read`
@@ -93,9 +93,10 @@ class Guard:
             shutil.rmtree(self.folder, ignore_errors=True)
             self._watchdog.kill()
             self._watchdog.wait()
-            self._let_go()
+            self.let_go()
 
-    def _let_go(self) -> None:
+    def let_go(self) -> None:
+        """Stop owning anything, and leave it as it is."""
         _open.discard(self)
         assert self._watchdog.stdin
         self._watchdog.stdin.close()
@@ -112,8 +113,8 @@ def _close_all() -> None:
 
 def _after_fork() -> None:
     for guard in list(_open):
-        guard._let_go()
+        guard.let_go()
 
 
-_runtime.servers.add(_close_all)
+bridge.servers.add(_close_all)
 os.register_at_fork(after_in_child=_after_fork)

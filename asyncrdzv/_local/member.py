@@ -1,39 +1,11 @@
-"""One etcd process, and the ways to make it fail."""
+"""`LocalMember`: the ways to make one etcd server fail."""
 
-import contextlib
-import json
-import os
-import platform
-import signal
-import subprocess
-import time
-from collections.abc import Callable, Sequence
-
-from asyncrdzv._local.guard import Guard
-from asyncrdzv._runtime.time import Deadline
-from asyncrdzv.errors import RendezvousError
-
-START_SECONDS = 60.0
-POLL_SECONDS = 0.01
-
-# What etcd logs once its port is open, and once it also has a leader.
-_LISTENING = "now serving peer/client/metrics"
-_SERVING = "serving client traffic"
+from asyncrdzv._local.process import EtcdProcess
+from asyncrdzv._runtime import Facade
 
 
-class LocalMember:
+class LocalMember(Facade[EtcdProcess]):
     """One server of a `LocalEtcd`. Kill, pause or restart it to rehearse a failure."""
-
-    def __init__(
-        self, guard: Guard, name: str, url: str, command: Sequence[str], quorum: Callable[[], bool]
-    ) -> None:
-        self._guard = guard
-        self._url = url
-        self._command = command
-        self._quorum = quorum
-        self._log = guard.folder / f"{name}.log"
-        self._paused = False
-        self._process = self._spawn()
 
     def __repr__(self) -> str:
         return f"<LocalMember {self.url}>"
@@ -41,95 +13,28 @@ class LocalMember:
     @property
     def url(self) -> str:
         """The URL of this member alone."""
-        return self._url
+        return self._handle.url
 
     @property
     def pid(self) -> int:
         """The id of its latest process."""
-        return self._process.pid
+        return self._handle.pid
 
     def kill(self) -> None:
         """End it with SIGKILL. It keeps its data and its port for `restart()`."""
-        self._process.kill()
-        self._process.wait()
+        self._handle.kill()
 
     def pause(self) -> None:
         """Freeze it with SIGSTOP: its connections stay open, and nothing answers."""
-        if self._running:
-            self._paused = True
-            self._process.send_signal(signal.SIGSTOP)
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(self.pid, os.WUNTRACED)  # Its threads stop a moment after the signal.
+        self._handle.pause()
 
     def resume(self) -> None:
         """Undo `pause()`."""
-        self._process.send_signal(signal.SIGCONT)
-        self._paused = False
+        self._handle.resume()
 
     def restart(self) -> None:
         """Start it again with the same data and port, after killing it if it still runs.
 
         Returns when it serves clients or, if too few members run for that, when its port is open.
         """
-        self.kill()
-        self._process = self._spawn()
-        self._paused = False
-        deadline = Deadline(START_SECONDS)
-        while not self._started(deadline):
-            time.sleep(POLL_SECONDS)
-
-    @property
-    def _running(self) -> bool:
-        return self._process.poll() is None and not self._paused
-
-    def _spawn(self) -> subprocess.Popen[bytes]:
-        # etcd reads every flag from ETCD_* too, and would send its peer traffic to a proxy.
-        env = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("ETCD_") and not name.lower().endswith("_proxy")
-        }
-        if platform.machine() in ("aarch64", "arm64"):
-            env["ETCD_UNSUPPORTED_ARCH"] = "arm64"  # etcd 3.4 refuses to start without it.
-        try:
-            return self._guard.spawn(self._command, env, self._log)
-        except OSError as error:
-            raise RendezvousError(f"could not run {self._command[0]}: {error}") from None
-
-    def _started(self, deadline: Deadline) -> bool:
-        """Whether it has come as far as it can. Raises if it exited or the deadline has passed."""
-        if self._process.poll() is not None:
-            raise self._exit()
-        if (_SERVING if self._quorum() else _LISTENING) in self._output():
-            return True
-        if deadline.passed:
-            raise self._failure(f"did not start within {deadline.seconds:g} s")
-        return False
-
-    def _exit(self) -> RendezvousError:
-        """Wait for it to end, and say why it did."""
-        status = self._process.wait()
-        if status < 0:
-            return RendezvousError(f"{self._command[0]} was ended by signal {-status}")
-        return self._failure(f"exited with status {status}")
-
-    def _output(self) -> str:
-        try:
-            return self._log.read_text(errors="replace")
-        except FileNotFoundError:
-            return ""
-
-    def _failure(self, what: str) -> RendezvousError:
-        return RendezvousError(f"{self._command[0]} {what}: {_cause(self._output())}")
-
-
-def _cause(output: str) -> str:
-    """The line of etcd's output that says why it stopped."""
-    lines = output.strip().splitlines() or ["it printed nothing; is it etcd 3.4 or later?"]
-    for line in reversed(lines):
-        try:
-            record = json.loads(line)
-            return ": ".join([record["msg"], *filter(None, [record.get("error")])])
-        except (ValueError, TypeError, KeyError):
-            continue
-    return lines[0]  # A bad flag is named first, and the usage follows.
+        self._handle.restart()

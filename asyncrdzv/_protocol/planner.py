@@ -8,10 +8,11 @@ import itertools
 from collections.abc import Iterable
 from typing import Literal
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from asyncrdzv._protocol import ranks
 from asyncrdzv._protocol.records import (
+    LOSSES,
     Cause,
     Changes,
     Member,
@@ -30,16 +31,22 @@ _NAMED = 8
 
 @frozen
 class Commit:
+    """Write the next round."""
+
     round: Round
 
 
 @frozen
 class Announce:
+    """Tell the members what has happened to their round."""
+
     changes: Changes
 
 
 @frozen
 class LeaveOut:
+    """Go on without members that have not rejoined in time."""
+
     stragglers: tuple[Member, ...]
 
 
@@ -47,6 +54,8 @@ Action = Commit | Announce | LeaveOut
 
 
 class Planner:
+    """What the coordinator knows of a run. `decide` changes nothing, so it can be asked again."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.round = Round(0, ())
@@ -61,6 +70,8 @@ class Planner:
         #: Not on the roster.
         self.newcomers: dict[int, Member] = {}
         self._unannounced: dict[State, tuple[Reason, list[Member]]] = {}
+        #: The first few ranks of this round that died or were evicted.
+        self._lost: list[Cause] = []
         self._rises = 0
         self._straggler_waits = 0
         self._expired: dict[Timer, int] = {}
@@ -75,6 +86,7 @@ class Planner:
         """Take `round` as the present one: a commit has succeeded, or a list has shown it."""
         self.round, self.changes = round, changes
         self._unannounced.clear()
+        self._lost.clear()
         self.running, self.rejoined, self.newcomers = {}, {}, {}
         for member in self.members.values():
             self._group_of(member)[member.registration] = member
@@ -107,6 +119,8 @@ class Planner:
         self._remove(member.registration)
         if member.registration in self.round.ranks:
             self._note("outdated" if in_good_order else "broken", reason, member)
+            if reason in LOSSES and len(self._lost) < _NAMED:
+                self._lost.append(self._cause("broken", reason, [member]))
         self._straggler_waits += self._half_waits() and not waiting
 
     def expire(self, timer: Timer, generation: int) -> None:
@@ -129,8 +143,11 @@ class Planner:
         if open_ and ready and (self.rejoined or gathered):
             return Commit(self._next_round(size))
         if causes := self._new_causes():
-            return Announce(Changes(self.token, self.changes.causes + causes))
-        grows = self.running and size > len(self.round.seats)
+            return Announce(evolve(self.changes, causes=self.changes.causes + causes))
+        # While a member still works, this can wait for the next round's record, and costs no write.
+        if not self.running and (lost := self._unnamed_losses()):
+            return Announce(evolve(self.changes, lost=self.changes.lost + lost))
+        grows = self.running and size > len(self.round.roster)
         if open_ and grows and gathered and self.changes.state == "current":
             cause = self._cause("outdated", "arrived", self.newcomers.values())
             return Announce(Changes(self.token, (cause,)))
@@ -167,6 +184,11 @@ class Planner:
                 reached = state
         return tuple(causes)
 
+    def _unnamed_losses(self) -> tuple[Cause, ...]:
+        told = (each for each in self.changes.causes + self.changes.lost if each.reason in LOSSES)
+        named = {rank for cause in told for _, rank in cause.nodes}
+        return tuple(each for each in self._lost if each.nodes[0][1] not in named)
+
     def _cause(self, state: State, reason: Reason, members: Iterable[Member]) -> Cause:
         named = itertools.islice(members, _NAMED)
         return Cause(state, reason, tuple((m, self.round.ranks.get(m.registration)) for m in named))
@@ -174,5 +196,5 @@ class Planner:
     def _next_round(self, size: int) -> Round:
         survivors = {self.round.ranks[each]: member for each, member in self.rejoined.items()}
         roster = ranks.assign(survivors, self.newcomers.values(), size)
-        seats = tuple(member.seat for member in roster)
-        return Round(self.round.number + 1, seats, roster[0].master)
+        entries = tuple(member.roster_entry for member in roster)
+        return Round(self.round.number + 1, entries, roster[0].master, self._unnamed_losses())

@@ -5,27 +5,52 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from asyncrdzv._protocol.records import Member, Round, Seat
+from asyncrdzv._protocol.records import Member, RosterEntry, Round, Settings
+
+#: So many nodes try at once to become the coordinator, and so many watch one that has no rank.
+FIRST_IN_LINE = 3
 
 
 def assign(survivors: Mapping[int, Member], newcomers: Iterable[Member], size: int) -> list[Member]:
     """The next roster, of `size` nodes. `survivors` are by old rank."""
     staying = sorted(survivors)[:size]
-    seated = {rank: survivors[rank] for rank in staying if rank < size}
+    ranked = {rank: survivors[rank] for rank in staying if rank < size}
     moving = [survivors[rank] for rank in staying if rank >= size]
     # Rank 0 is where programs look for the state, so it goes to a node that has some.
-    if seated and 0 not in seated and not moving:
-        moving.append(seated.pop(max(seated)))
+    if ranked and 0 not in ranked and not moving:
+        moving.append(ranked.pop(max(ranked)))
     arriving = heapq.nsmallest(size - len(staying), newcomers, key=lambda m: (m.host, m.node_id))
     filling = iter(moving + arriving)
-    return [seated[rank] if rank in seated else next(filling) for rank in range(size)]
+    return [ranked[rank] if rank in ranked else next(filling) for rank in range(size)]
 
 
-def neighbours(round: Round, rank: int) -> set[Seat]:
+def place_in_line(me: Member, round: Round | None, settings: Settings) -> int:
+    """Its turn to become the coordinator: its rank, or else a random one behind the ranks."""
+    by_chance = me.registration % settings.max_nodes
+    return round.ranks.get(me.registration, len(round.roster) + by_chance) if round else by_chance
+
+
+def whom_to_watch(
+    me: Member, round: Round | None, coordinator: Member | None, settings: Settings
+) -> set[RosterEntry]:
+    """The ranks watch each other; the coordinator, who watches the rest, links the two."""
+    coordinates = coordinator is not None and coordinator.registration == me.registration
+    head = {coordinator.roster_entry} if coordinator and not coordinates else set()
+    if round is None:
+        return head if place_in_line(me, round, settings) < 2 * FIRST_IN_LINE else set()
+    rank = round.ranks.get(me.registration)
+    if rank is None:
+        return set(round.roster[:FIRST_IN_LINE]) if coordinates else head
+    if rank < FIRST_IN_LINE and coordinator and coordinator.registration not in round.ranks:
+        return neighbours(round, rank) | head
+    return neighbours(round, rank)
+
+
+def neighbours(round: Round, rank: int) -> set[RosterEntry]:
     """Whom `rank` watches: the next two, and one that is far away, on another host if it can be."""
-    seats = round.seats
-    ranks = {(rank + 1) % len(seats), (rank + 2) % len(seats), _across_hosts(round)[rank]}
-    return {seats[each] for each in ranks - {rank}}
+    entries = round.roster
+    ranks = {(rank + 1) % len(entries), (rank + 2) % len(entries), _across_hosts(round)[rank]}
+    return {entries[each] for each in ranks - {rank}}
 
 
 @functools.lru_cache(maxsize=8)
@@ -34,7 +59,7 @@ def _across_hosts(round: Round) -> dict[int, int]:
 
     On one host any step will do, and a short one changes for few nodes when one is lost.
     """
-    hosts = [seat.lifeline.rpartition(":")[0] for seat in round.seats]
+    hosts = [entry.lifeline.rpartition(":")[0] for entry in round.roster]
     order = sorted(range(len(hosts)), key=hosts.__getitem__)
     sizes = Counter(hosts).values()
     step = max(sizes) if len(sizes) > 1 else min(max(3, len(hosts) // 2), 7)

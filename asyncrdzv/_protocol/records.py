@@ -21,6 +21,8 @@ FORMAT = 1
 State = Literal["current", "outdated", "broken", "over"]
 Reason = Literal["died", "left", "arrived", "rejoined", "evicted", "finished"]
 STATES: tuple[State, ...] = get_args(State)
+#: The reasons that mean that a node has gone against its will.
+LOSSES: tuple[Reason, ...] = ("died", "evicted")
 
 
 def advances(old: State, new: State) -> bool:
@@ -115,8 +117,8 @@ class Member:
     master: str = ""
 
     @property
-    def seat(self) -> "Seat":
-        return Seat(self.node_id, self.registration, self.lifeline)
+    def roster_entry(self) -> "RosterEntry":
+        return RosterEntry(self.node_id, self.registration, self.lifeline)
 
     def dump(self) -> dict[str, Any]:
         return {
@@ -142,7 +144,7 @@ class Member:
         )
 
 
-class Seat(NamedTuple):
+class RosterEntry(NamedTuple):
     """One line of a roster. Every member receives all of them, so it holds little."""
 
     node_id: str
@@ -158,18 +160,21 @@ class Round:
     """`control/round`: the roster in rank order. The key's revision is the fencing token."""
 
     number: int
-    seats: tuple[Seat, ...]
+    roster: tuple[RosterEntry, ...]
     #: That of rank 0, so that nobody has to ask for it.
     master: str = ""
+    #: The losses in the round before, if its `Changes` did not name them all.
+    lost: tuple["Cause", ...] = ()
 
     @functools.cached_property
     def ranks(self) -> dict[int, int]:
         """By registration."""
-        return {seat.registration: rank for rank, seat in enumerate(self.seats)}
+        return {entry.registration: rank for rank, entry in enumerate(self.roster)}
 
     def dump(self) -> dict[str, Any]:
-        roster = [seat.dump() for seat in self.seats]
-        return {"number": self.number, "master": self.master, "roster": roster}
+        roster = [entry.dump() for entry in self.roster]
+        fields = {"number": self.number, "master": self.master, "roster": roster}
+        return fields | _dump_lost(self.lost)
 
     @classmethod
     def load(cls, fields: Any) -> Self:
@@ -179,9 +184,9 @@ class Round:
         if set(map(type, roster)) != {list} or set(map(type, ids + lifelines)) != {str}:
             raise TypeError(roster)
         lines = zip(ids, map(int, hexes, itertools.repeat(16)), lifelines, strict=True)
-        seats = tuple(map(tuple.__new__, itertools.repeat(Seat), lines))
-        round = cls(_checked(fields["number"], int), seats, _master(fields))
-        if len(round.ranks) != len(seats):
+        entries = tuple(map(tuple.__new__, itertools.repeat(RosterEntry), lines))
+        round = cls(_checked(fields["number"], int), entries, _master(fields), _lost(fields))
+        if len(round.ranks) != len(entries):
             raise ValueError(roster)
         return round
 
@@ -219,17 +224,29 @@ class Changes:
 
     token: int
     causes: tuple[Cause, ...] = ()
+    #: Losses that changed no state, since the round was broken already.
+    lost: tuple[Cause, ...] = ()
 
     @property
     def state(self) -> State:
         return self.causes[-1].state if self.causes else "current"
 
     def dump(self) -> dict[str, Any]:
-        return {"token": self.token, "causes": [cause.dump() for cause in self.causes]}
+        causes = [cause.dump() for cause in self.causes]
+        return {"token": self.token, "causes": causes} | _dump_lost(self.lost)
 
     @classmethod
     def load(cls, fields: Any) -> Self:
-        return cls(_checked(fields["token"], int), tuple(map(Cause.load, fields["causes"])))
+        causes = tuple(map(Cause.load, fields["causes"]))
+        return cls(_checked(fields["token"], int), causes, _lost(fields))
+
+
+def _lost(fields: Any) -> tuple[Cause, ...]:
+    return tuple(map(Cause.load, fields.get("lost", ())))
+
+
+def _dump_lost(lost: tuple[Cause, ...]) -> dict[str, Any]:
+    return {"lost": [cause.dump() for cause in lost]} if lost else {}
 
 
 How = Literal["left", "straggled", "evicted", "replaced", "reset"]

@@ -20,6 +20,8 @@ Kind = Literal["arrived", "rejoined", "left", "died", "evicted"]
 
 
 class Entry(Protocol):
+    """A key as etcd gives it."""
+
     key: bytes
     value: bytes
     lease: int
@@ -28,6 +30,8 @@ class Entry(Protocol):
 
 
 class Move(NamedTuple):
+    """What an update meant for one node."""
+
     kind: Kind
     member: Member
 
@@ -62,10 +66,9 @@ class View:
         for entry in listed.values():
             self.put(entry)
         described = {member.registration: member for member in known}
-        for seat in planner.round.seats:
-            if seat.registration not in planner.members:
-                nameless = Member(seat.node_id, seat.registration)
-                self._depart(described.get(seat.registration, nameless))
+        for node_id, registration, *_ in planner.round.roster:
+            if registration not in planner.members:
+                self._depart(described.get(registration, Member(node_id, registration)))
         self._marks.clear()
 
     def adopt(self, round: Round, token: int) -> None:

@@ -4,14 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Self
 
-from asyncrdzv import _runtime
+from asyncrdzv._rendezvous.handles import NodeHandle, RoundHandle
 from asyncrdzv._rendezvous.membership import Membership, RoundFacts
-from asyncrdzv._rendezvous.registration import Offer
 from asyncrdzv._rendezvous.rendezvous import Rendezvous
-from asyncrdzv._rendezvous.tenure import Tenure
-from asyncrdzv._runtime import blocking
+from asyncrdzv._runtime import Facade, blocking, bridge, facade_over, handle_of
 from asyncrdzv._store import BlockingStore
-from asyncrdzv.errors import RendezvousError
 
 P = ParamSpec("P")
 
@@ -19,10 +16,9 @@ P = ParamSpec("P")
 class BlockingMembership(RoundFacts):
     """`Membership` without `await`."""
 
-    def __init__(self, membership: Membership) -> None:
-        self._async = membership
-        self._tenure = membership._tenure
-        self._store = BlockingStore._wrap(membership.store)
+    def __init__(self, round: RoundHandle) -> None:
+        self._handle = round
+        self._store = facade_over(BlockingStore, round.store)
 
     @property
     def store(self) -> BlockingStore:
@@ -35,10 +31,6 @@ class BlockingMembership(RoundFacts):
     all_gather = blocking(Membership.all_gather)
 
 
-def handle_of(membership: BlockingMembership) -> Tenure:
-    return membership._tenure
-
-
 def _arguments_of(
     _: Callable[P, Rendezvous],
 ) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
@@ -46,45 +38,35 @@ def _arguments_of(
     return functools.wraps(Rendezvous.__init__)
 
 
-class BlockingRendezvous:
+class BlockingRendezvous(Facade[NodeHandle]):
     """`Rendezvous` without `await`, with the same arguments. Ctrl-C ends any call at once."""
 
     @_arguments_of(Rendezvous)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._async = Rendezvous(*args, **kwargs)
+        self._handle = handle_of(Rendezvous(*args, **kwargs))
 
     @property
     def run_id(self) -> str:
         """The job's name."""
-        return self._async.run_id
+        return self._handle.job.run_id
 
     @property
     def node_id(self) -> str:
         """This node's name."""
-        return self._async.node_id
+        return self._handle.config.node_id
 
     def __repr__(self) -> str:
-        return f"<BlockingRendezvous {self._async._label}>"
+        return f"<BlockingRendezvous of {self._handle}>"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _runtime.block(self._async._exit(error))
+        bridge.block(self._handle.exit(error))
 
     def join(self) -> BlockingMembership:
         """Give up the present round, if any, and wait for the next. Interrupting this leaves."""
-        return self._join(None)
-
-    def _join(self, offer: Offer | None) -> BlockingMembership:
-        try:
-            tenure = _runtime.block(self._async._node.join(offer))
-            return BlockingMembership(self._async._membership(tenure))
-        except RendezvousError:
-            raise
-        except BaseException:
-            _runtime.block(self._async._hurry_away(clean=True))
-            raise
+        return BlockingMembership(self._handle.join_blocking())
 
     leave = blocking(Rendezvous.leave)
     finish = blocking(Rendezvous.finish)

@@ -8,7 +8,7 @@ from numbers import Integral
 from attrs import frozen
 
 from asyncrdzv._protocol.keys import checked_id
-from asyncrdzv._protocol.records import Seat, Settings, encode
+from asyncrdzv._protocol.records import RosterEntry, Settings, encode
 from asyncrdzv._runtime.time import Duration, seconds
 from asyncrdzv.errors import ConfigError
 
@@ -21,7 +21,7 @@ _MOST_TTL = 86_400
 
 @frozen(kw_only=True)
 class Config:
-    """Durations are in seconds, and may be infinite."""
+    """One node's checked arguments. Durations are in seconds, and may be infinite."""
 
     settings: Settings
     last_call: float
@@ -104,9 +104,9 @@ def checked_port(lifeline: bool | int) -> int | None:
     return lifeline
 
 
-def check_fits_roster(seat: Seat, settings: Settings) -> None:
+def check_fits_roster(entry: RosterEntry, settings: Settings) -> None:
     """If each node keeps to its share, every roster fits in one request."""
-    excess = len(encode(seat.dump())) + 1 - _MAX_ROSTER_BYTES // settings.max_nodes
+    excess = len(encode(entry.dump())) + 1 - _MAX_ROSTER_BYTES // settings.max_nodes
     if excess > 0:
         raise ConfigError(
             f"with max_nodes={settings.max_nodes}, this node_id is {excess} bytes too long for the "

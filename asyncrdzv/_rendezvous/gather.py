@@ -5,40 +5,42 @@ that completes the count writes `done`, which is all that the others watch.
 """
 
 import asyncio
+import contextlib
 from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
 
 from asyncrdzv._etcd import Span, ops
 from asyncrdzv._protocol.keys import escape_store_key
 from asyncrdzv._rendezvous.reports import some
-from asyncrdzv._rendezvous.tenure import Tenure
+from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime.time import Deadline
-from asyncrdzv._store.layout import PIECE_BYTES, Text, key_text, value_bytes
 from asyncrdzv._store.session import Session
 from asyncrdzv._store.waits import Missing, wait_for
-from asyncrdzv.errors import StaleRoundError
+from asyncrdzv.errors import StaleRoundError, StoreTimeoutError
 
 
 class Gathers:
-    def __init__(self, tenure: Tenure) -> None:
-        self._tenure = tenure
-        self._session = Session(tenure)
+    """One rank's barriers and all-gathers. Calls with the same name take turns, in order."""
+
+    def __init__(self, round: RoundState) -> None:
+        self._round = round
+        self._session = Session(round)
         self._generations: Counter[bytes] = Counter()
         self._turns: defaultdict[bytes, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def barrier(self, name: str, deadline: Deadline) -> None:
         await self._meet("barrier", name, None, deadline)
 
-    async def all_gather(self, name: str, value: Text, deadline: Deadline) -> list[bytes]:
-        return await self._meet("all_gather", name, value_bytes(value, PIECE_BYTES), deadline)
+    async def all_gather(self, name: str, value: bytes, deadline: Deadline) -> list[bytes]:
+        return await self._meet("all_gather", name, value, deadline)
 
     async def _meet(
         self, kind: str, name: str, value: bytes | None, deadline: Deadline
     ) -> list[bytes]:
-        name = key_text(name)
-        stem = b"%s%s/%s#" % (self._tenure.root, kind.encode(), escape_store_key(name))
-        async with self._turns[stem]:
+        stem = b"%s%s/%s#" % (self._round.root, kind.encode(), escape_store_key(name))
+        async with _turn(self._turns[stem], f"{kind} {name!r}", deadline):
             meeting = _Meeting(
-                self._tenure, self._session, f"{kind} {name!r}", stem, self._generations[stem]
+                self._round, self._session, f"{kind} {name!r}", stem, self._generations[stem]
             )
             await meeting.attend(value or b"", deadline)
             values = [] if value is None else await meeting.values(deadline)
@@ -47,11 +49,29 @@ class Gathers:
             return values
 
 
+@contextlib.asynccontextmanager
+async def _turn(lock: asyncio.Lock, label: str, deadline: Deadline) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(deadline.remaining if lock.locked() else None):
+            await lock.acquire()
+    except TimeoutError:
+        raise StoreTimeoutError(
+            f"waited {deadline.seconds:g} s for an earlier call of {label} on this node to end; "
+            "give concurrent calls different names, or raise the timeout"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class _Meeting:
+    """One generation of one name."""
+
     def __init__(
-        self, tenure: Tenure, session: Session, label: str, stem: bytes, generation: int
+        self, round: RoundState, session: Session, label: str, stem: bytes, generation: int
     ) -> None:
-        self._tenure = tenure
+        self._round = round
         self._session = session
         self._label = label
         self._stem = stem
@@ -61,20 +81,20 @@ class _Meeting:
         self._arrivals = self._root + b"ranks/"
 
     async def attend(self, value: bytes, deadline: Deadline) -> None:
-        tenure = self._tenure
-        mine, count = self._arrivals + b"%05d" % tenure.rank, self._root + b"count"
+        round = self._round
+        mine, count = self._arrivals + b"%05d" % round.rank, self._root + b"count"
         # All ranks have now left the previous generation, so it can go.
         closing = ops.when(
-            [ops.written_times(count, len(tenure.round.seats) - 1)],
-            [ops.put(self._done, b"", tenure.lease), ops.delete(self._previous)],
+            [ops.written_times(count, len(round.record.roster) - 1)],
+            [ops.put(self._done, b"", round.lease), ops.delete(self._previous)],
         )
-        writes = [ops.put(mine, value, tenure.lease), ops.put(count, b"", tenure.lease), closing]
+        writes = [ops.put(mine, value, round.lease), ops.put(count, b"", round.lease), closing]
         await self._session.write(writes, deadline, only_if=[ops.absent(mine)])
-        leavers = Span.under(tenure.site.keys.leavers)
+        leavers = Span.under(round.job.keys.leavers)
 
         async def look(last: bool) -> Missing | None:
             parts = [ops.get(self._done)]
-            wary = last or tenure.state != "current"
+            wary = last or round.state != "current"
             if wary:
                 parts += ops.get(Span.under(self._arrivals), keys_only=True), ops.get(leavers)
             reply = await self._session.fenced(parts, deadline)
@@ -83,17 +103,17 @@ class _Meeting:
             what = self._absentees(set(reply.by_key())) if wary else self._label
             return Missing(what, reply.revision, {self._stem}, True, leavers if wary else None)
 
-        await wait_for(tenure, Span(self._done), look, deadline)
+        await wait_for(round, Span(self._done), look, deadline)
 
     def _absentees(self, keys: set[bytes]) -> str:
         """Names the ranks that are missing; raises if one of them has left."""
-        tenure, names = self._tenure, []
-        for rank, seat in enumerate(tenure.round.seats):
+        round, names = self._round, []
+        for rank, entry in enumerate(round.record.roster):
             if self._arrivals + b"%05d" % rank not in keys:
-                names.append(f"{rank} ({seat.node_id!r})")
-                if tenure.site.keys.left(seat.registration) in keys:
+                names.append(f"{rank} ({entry.node_id!r})")
+                if round.job.keys.left(entry.registration) in keys:
                     raise StaleRoundError(
-                        f"{self._label} cannot complete, as rank {names[-1]} has left {tenure}; "
+                        f"{self._label} cannot complete, as rank {names[-1]} has left {round}; "
                         "call join() for the next round"
                     )
         return f"rank{'s' * (len(names) > 1)} {some(names, 16)} at {self._label}"

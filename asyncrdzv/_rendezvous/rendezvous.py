@@ -1,27 +1,21 @@
 """`Rendezvous`: one node's place in one job."""
 
 import asyncio
-import weakref
 from collections.abc import Mapping
 from typing import Self
 
 import anyio
 
-from asyncrdzv import _runtime
 from asyncrdzv._etcd import parse_url
 from asyncrdzv._rendezvous import config
+from asyncrdzv._rendezvous.handles import NodeHandle
+from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.membership import Membership
-from asyncrdzv._rendezvous.participant import HASTY, PATIENT, Participant
-from asyncrdzv._rendezvous.site import Site
-from asyncrdzv._rendezvous.tenure import Tenure
-from asyncrdzv._runtime import on_loop
+from asyncrdzv._runtime import Facade, bridge
 from asyncrdzv._runtime.time import Duration, seconds, timeout_seconds
 
-#: How long an interrupted caller waits for its leave, which goes on in the background.
-_INTERRUPTED_SECONDS = 0.5
 
-
-class Rendezvous:
+class Rendezvous(Facade[NodeHandle]):
     """One node's place in one job. Use it with `async with`, or without in a notebook.
 
     Durations are seconds or `timedelta`, and a timeout may be `None`.
@@ -64,8 +58,8 @@ class Rendezvous:
         lifeline: bool | int = True,
     ) -> None:
         node_id, host = config.checked_names(node_id, host)
-        self._node = Participant(
-            Site(parse_url(url), run_id),
+        self._handle = NodeHandle(
+            JobHandle(parse_url(url), run_id),
             config.Config(
                 settings=config.checked_settings(min_nodes, max_nodes, node_unit),
                 last_call=seconds("last_call", last_call),
@@ -79,32 +73,26 @@ class Rendezvous:
                 lifeline_port=config.checked_port(lifeline),
             ),
         )
-        # Memberships and stores hold this object, and the background loop does not.
-        weakref.finalize(self, _runtime.soon, self._node.leave).atexit = False
 
     @property
     def run_id(self) -> str:
         """The job's name."""
-        return self._node.site.run_id
+        return self._handle.job.run_id
 
     @property
     def node_id(self) -> str:
         """This node's name."""
-        return self._node.config.node_id
+        return self._handle.config.node_id
 
     def __repr__(self) -> str:
-        return f"<Rendezvous {self._label}>"
-
-    @property
-    def _label(self) -> str:
-        return f"of node {self.node_id!r} in {self._node.site} at {self._node.site.url}"
+        return f"<Rendezvous of {self._handle}>"
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with anyio.CancelScope(shield=True):
-            await self._exit(error)
+            await bridge.call(self._handle.exit(error))
 
     async def join(self) -> Membership:
         """Give up the present round, if any, and wait for the next. Cancelling this leaves.
@@ -115,20 +103,19 @@ class Rendezvous:
             EvictedError: This node was evicted or replaced.
             ConfigError: The job runs with other settings, or etcd refused the credentials.
             EtcdConnectionError: etcd did not answer in time.
+            RendezvousError: A bug in asyncrdzv's background work has ended the membership.
         """
         try:
-            return self._membership(await _runtime.call(self._node.join()))
+            return Membership(await bridge.call(self._handle.join()))
         except asyncio.CancelledError:
             with anyio.CancelScope(shield=True):
-                await self._hurry_away(clean=True)
+                await bridge.call(self._handle.leave_hastily(in_good_order=True))
             raise
 
-    @on_loop
     async def leave(self) -> None:
         """Go, in good order. The job continues, and this node may join it again."""
-        await self._node.leave(True, PATIENT)
+        await bridge.call(self._handle.leave())
 
-    @on_loop
     async def finish(self, linger: Duration = 0) -> None:
         """End the run: `join` raises `JobFinishedError`, and members keep their store.
 
@@ -136,19 +123,4 @@ class Rendezvous:
             linger: For so long, nodes that arrive get that error too, where later ones start a
                 new run. etcd rounds it up to whole seconds, and to at least 2.
         """
-        await self._node.finish(seconds("linger", linger))
-
-    def _membership(self, tenure: Tenure) -> Membership:
-        return Membership(tenure, self._node.config.store_timeout, self)
-
-    @on_loop
-    async def _exit(self, error: BaseException | None) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            await self.leave()
-        else:
-            await self._hurry_away(clean=False)
-
-    @on_loop
-    async def _hurry_away(self, clean: bool) -> None:
-        leaving = _runtime.spawn(self._node.leave(clean, HASTY))
-        await asyncio.wait([leaving], timeout=_INTERRUPTED_SECONDS)
+        await bridge.call(self._handle.finish(seconds("linger", linger)))

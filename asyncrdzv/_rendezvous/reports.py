@@ -1,9 +1,8 @@
-"""The frozen records that users get, and how they read as text and as tables."""
+"""The frozen records that members get, and how names read as text and as tables."""
 
 import html
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Literal
 
 from attrs import field, frozen
 
@@ -50,95 +49,6 @@ class Change:
         return f"{who} {'lost its place' if self.reason == 'evicted' else self.reason}"
 
 
-@frozen(kw_only=True)
-class Status:
-    """A job at one moment.
-
-    Attributes:
-        run_id: The job's name.
-        state: `"absent"` (etcd has no such job), `"forming"` (no round yet), `"current"`,
-            `"outdated"` or `"broken"` (the state of its round), `"finished"`, or `"abandoned"`
-            (all nodes died, and the keys have yet to expire).
-        round: The present round, or 0.
-        fencing_token: That round's token, or 0.
-        world_size: That round's size, or 0.
-        min_nodes: The run's setting, or 0 without a run.
-        max_nodes: Likewise.
-        node_unit: Likewise.
-        nodes: The round's members that are still there, by rank.
-        gone: Those that are not.
-        spares: The nodes that wait in `join()` without a rank.
-        waiting_for: The members that must rejoin or go before the next round can form.
-        coordinator: The id of the node that plans the rounds.
-        change: What first disturbed the round.
-    """
-
-    run_id: str
-    state: Literal["absent", "forming", "current", "outdated", "broken", "finished", "abandoned"]
-    round: int = 0
-    fencing_token: int = 0
-    world_size: int = 0
-    min_nodes: int = 0
-    max_nodes: int = 0
-    node_unit: int = 0
-    nodes: tuple[Node, ...] = ()
-    gone: tuple[Node, ...] = ()
-    spares: tuple[Node, ...] = ()
-    waiting_for: tuple[Node, ...] = ()
-    coordinator: str | None = None
-    change: Change | None = None
-
-    def _repr_html_(self) -> str:
-        notes = {
-            **dict.fromkeys(self.nodes, "rejoined" if self.waiting_for else "member"),
-            **dict.fromkeys(self.waiting_for, "yet to rejoin"),
-            **dict.fromkeys(self.gone, "gone"),
-            **dict.fromkeys(self.spares, "waiting"),
-        }
-        rows = [
-            (node.rank, node.node_id, node.host, note, ", ".join(map("=".join, node.meta.items())))
-            for node, note in sorted(notes.items(), key=lambda n: (n[0].rank is None, n[0].rank))
-        ]
-        caption = f"Job {self.run_id}: {self.state}" + f", round {self.round}" * bool(self.round)
-        return html_table(caption, ("rank", "node", "host", "state", "meta"), rows)
-
-
-EventKind = Literal[
-    "snapshot",
-    "started",
-    "arrived",
-    "rejoined",
-    "left",
-    "died",
-    "evicted",
-    "changed",
-    "round",
-    "finished",
-    "ended",
-]
-
-
-@frozen(kw_only=True)
-class Event:
-    """One step in a job's history.
-
-    Attributes:
-        kind: `"snapshot"`; `"started"` and `"ended"` for a run; `"arrived"`, `"rejoined"`,
-            `"left"`, `"died"` and `"evicted"` for a node; `"round"` for a new round; `"changed"`
-            when the round's state advances; `"finished"`.
-        node: The node concerned, if any.
-        status: The job just after the event.
-        revision: etcd's revision, which orders events.
-        time: When this process received the event, as from `time.time()`.
-    """
-
-    kind: EventKind
-    node: Node | None
-    status: Status
-    revision: int
-    time: float
-
-
 def node_of(member: Member, rank: int | None) -> Node:
     return Node(member.node_id, rank, member.host, dict(member.meta))
 
@@ -147,10 +57,14 @@ def change_of(cause: Cause) -> Change:
     return Change(cause.reason, tuple(node_of(*pair) for pair in cause.nodes))
 
 
-def some(names: Collection[str], most: int = 10) -> str:
-    """A list for a message, which keeps control characters out of terminals."""
-    shown = (name if name.isprintable() else repr(name) for name in itertools.islice(names, most))
-    return ", ".join(shown) + f" and {len(names) - most} more" * (len(names) > most)
+def some(names: Collection[str], most: int = 10, *, total: int = 0) -> str:
+    """A list for a message, which keeps control characters out of terminals.
+
+    `total` is how many there are, if `names` has only the first ones.
+    """
+    shown = [name if name.isprintable() else repr(name) for name in itertools.islice(names, most)]
+    rest = max(total, len(names)) - len(shown)
+    return ", ".join(shown) + f" and {rest} more" * (rest > 0)
 
 
 def html_table(caption: str, head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

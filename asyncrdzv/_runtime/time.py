@@ -12,6 +12,9 @@ from asyncrdzv.errors import ConfigError
 
 Duration = float | timedelta
 
+#: Any longer duration counts as this long, which etcd, torch and `timedelta` can all express.
+_CENTURY = 100 * 365 * 86_400
+
 
 class Default(Enum):
     """Stands for the store's own timeout where `None` already means no timeout."""
@@ -29,7 +32,7 @@ def seconds(name: str, value: Duration) -> float:
     given: object = value
     if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= value < math.inf:
         raise ConfigError(f"{name} must be 0 or more seconds, or a timedelta, not {value!r}")
-    return float(value)
+    return float(min(value, _CENTURY))
 
 
 def timeout_seconds(name: str, value: Duration | None) -> float:
@@ -42,22 +45,22 @@ class Deadline:
 
     def __init__(self, seconds: float = math.inf) -> None:
         self.seconds = seconds
-        self._end = time.monotonic() + seconds
+        self.end = time.monotonic() + seconds
 
     @property
     def remaining(self) -> float:
-        return max(0.0, self._end - time.monotonic())
+        return max(0.0, self.end - time.monotonic())
 
     @property
     def passed(self) -> bool:
-        return time.monotonic() >= self._end
+        return time.monotonic() >= self.end
 
 
 NEVER = Deadline()
 
 
 def earliest(*deadlines: Deadline) -> Deadline:
-    return min(deadlines, key=lambda each: each._end, default=NEVER)
+    return min(deadlines, key=lambda each: each.end, default=NEVER)
 
 
 class Signal:
@@ -66,11 +69,11 @@ class Signal:
     def __init__(self) -> None:
         #: How many notices there have been.
         self.count = 0
-        self._waiters: set[asyncio.Future[None]] = set()
+        self.waiters: set[asyncio.Future[None]] = set()
 
     def notify(self) -> None:
         self.count += 1
-        for waiter in self._waiters:
+        for waiter in self.waiters:
             _wake(waiter)
 
     async def until(
@@ -90,12 +93,12 @@ class Signal:
             wait = deadline.remaining
             timer = None if wait == math.inf else loop.call_later(wait, _wake, waiter)
             for signal in signals:
-                signal._waiters.add(waiter)
+                signal.waiters.add(waiter)
             try:
                 await waiter
             finally:
                 for signal in signals:
-                    signal._waiters.remove(waiter)
+                    signal.waiters.remove(waiter)
                 if timer:
                     timer.cancel()
         return True

@@ -3,25 +3,20 @@
 from datetime import timedelta
 from typing import Self
 
-from asyncrdzv._runtime import blocking
+from asyncrdzv._runtime import Facade, blocking, facade_over
 from asyncrdzv._runtime.time import Duration
+from asyncrdzv._store.handle import StoreHandle
 from asyncrdzv._store.store import Store
 
 
-class BlockingStore:
+class BlockingStore(Facade[StoreHandle]):
     """`Store` without `await`. Any number of threads may share one."""
 
     def __init__(self, url: str, *, prefix: str, timeout: Duration | None = 300) -> None:
-        self._async = Store(url, prefix=prefix, timeout=timeout)
-
-    @classmethod
-    def _wrap(cls, store: Store) -> Self:
-        twin = cls.__new__(cls)
-        twin._async = store
-        return twin
+        self._handle = StoreHandle.standalone(url, prefix, timeout)
 
     def __repr__(self) -> str:
-        return f"<BlockingStore {self._async._label}>"
+        return f"<BlockingStore {self._handle.label}>"
 
     def __enter__(self) -> Self:
         return self
@@ -32,11 +27,11 @@ class BlockingStore:
     @property
     def timeout(self) -> timedelta | None:
         """How long a call waits."""
-        return self._async.timeout
+        return self._handle.timeout_as_given
 
     def clone(self) -> "BlockingStore":
         """Another handle on the same keys, with a timeout of its own."""
-        return BlockingStore._wrap(self._async._clone())
+        return facade_over(BlockingStore, self._handle.clone())
 
     set = blocking(Store.set)
     get = blocking(Store.get)

@@ -1,12 +1,11 @@
 """Where a store's keys live, and on what terms it may touch them."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from asyncrdzv import _runtime
 from asyncrdzv._etcd import Connection, Lease, keep_alive, revoke
 from asyncrdzv._etcd.ops import Compare
+from asyncrdzv._runtime import Task, bridge, log
 from asyncrdzv._runtime.time import Deadline, Signal
 from asyncrdzv.errors import RendezvousError
 
@@ -14,6 +13,8 @@ _WRITER_TTL = 60
 
 
 class Scope(ABC):
+    """The keys under one root. A request touches them only while the fence holds."""
+
     def __init__(
         self, connection: Connection, root: bytes, lease: int, fence: Sequence[Compare]
     ) -> None:
@@ -57,7 +58,7 @@ class Standalone(Scope):
     def __init__(self, connection: Connection, root: bytes) -> None:
         super().__init__(connection, root, 0, ())
         self._writer = 0
-        self._keeper: asyncio.Task[None] | None = None
+        self._keeper: Task | None = None
 
     async def writer_lease(self, deadline: Deadline) -> int:
         if not self._writer:
@@ -65,15 +66,17 @@ class Standalone(Scope):
             await lease.grant(self.connection, deadline)
             if not self._writer:  # Of concurrent first writes, one wins; the other leases expire.
                 self._writer = lease.id
-                self._keeper = _runtime.spawn(keep_alive(self.connection, lease.id, lease.ttl))
-                _runtime.users.add(self.close)
+                self._keeper = self.connection.tasks.start(
+                    keep_alive(self.connection, lease.id, lease.ttl)
+                )
+                bridge.users.add(self.close)
         return self._writer
 
     def refused(self, lease: int = 0) -> None:
         if self._keeper and lease == self._writer:
             self._keeper.cancel()
             self._writer, self._keeper = 0, None
-            _runtime.users.discard(self.close)
+            bridge.users.discard(self.close)
 
     async def close(self) -> None:
         if lease := self._writer:
@@ -81,4 +84,4 @@ class Standalone(Scope):
             try:
                 await revoke(self.connection, lease, Deadline(0))
             except RendezvousError as error:
-                _runtime.log.debug("a store's lease is left to expire: %s", error)
+                log.debug("a store's lease is left to expire: %s", error)

@@ -45,6 +45,8 @@ def batches(items: Iterable[T], parts: Callable[[T], Sequence[Op]]) -> Iterator[
 
 
 class Written(NamedTuple):
+    """Whether a write's conditions held, and what the `get` beside it found."""
+
     applied: bool
     found: Found | None
 
@@ -65,6 +67,8 @@ class _Lane:
 
 
 class Session:
+    """The requests of one store. A write that is sent again is recognized by its lane's marker."""
+
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self._idle_lanes: list[_Lane] = []

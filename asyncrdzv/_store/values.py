@@ -207,3 +207,9 @@ async def names(session: Session, deadline: Deadline) -> list[str]:
     (found,), _ = await session.snapshot([Span.under(root + b"values/")], deadline, keys_only=True)
     listed = (layout.listed_key(root, kv.key) for kv in found.kvs)
     return [name for name in dict.fromkeys(listed) if name is not None]
+
+
+async def clear(session: Session, deadline: Deadline) -> None:
+    root = session.scope.root
+    parts = [ops.delete(Span.under(root + part)) for part in (b"values/", b"pieces/")]
+    await session.write(parts, deadline)

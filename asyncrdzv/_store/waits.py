@@ -69,6 +69,8 @@ async def wait_for(
 
 
 class _Waiter:
+    """The watches of one wait, which tell it when to look again."""
+
     def __init__(self, scope: Scope, span: Span) -> None:
         self._scope = scope
         self._signal = Signal()

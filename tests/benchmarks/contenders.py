@@ -9,7 +9,8 @@ import attrs
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
-from asyncrdzv import BlockingRendezvous, Job, _runtime
+from asyncrdzv import BlockingRendezvous, Job
+from asyncrdzv._runtime import bridge
 from tests.benchmarks.processes import free_port, now, sleep_until
 
 TIGHT = {"last_call_timeout": 1, "keep_alive_interval": 1, "keep_alive_max_attempt": 2}
@@ -51,8 +52,8 @@ def aetcd_client(url):
 
 def disconnect():
     """Close what earlier jobs left open, so that connecting is timed, as it is for the floor."""
-    for close in list(_runtime.connections):
-        _runtime.block(close())
+    for close in list(bridge.connections):
+        bridge.block(close())
 
 
 class Handler:
@@ -85,7 +86,7 @@ class Handler:
     regroup = join
 
     def coordinators_rank(self):
-        status = _runtime.block(Job(self._plan.url, self._plan.run_id).status())
+        status = bridge.block(Job(self._plan.url, self._plan.run_id).status())
         return next(node.rank for node in status.nodes if node.node_id == status.coordinator)
 
     def leave(self):

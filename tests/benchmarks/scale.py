@@ -4,10 +4,11 @@ import asyncio
 import statistics
 import time
 
-from asyncrdzv import Rendezvous, _runtime
+from asyncrdzv import Rendezvous
 from asyncrdzv._etcd import parse_url
 from asyncrdzv._protocol.keys import JobKeys
 from asyncrdzv._rendezvous.config import MAX_NODES
+from asyncrdzv._runtime import bridge
 from tests.benchmarks.contenders import Plan, Seat, aetcd_client, disconnect
 from tests.benchmarks.figures import Findings, Table, Target, Timing, duration, number, size
 from tests.benchmarks.processes import (
@@ -47,7 +48,7 @@ class Crowd:
         """Begin the run before the others start."""
         first = self._nodes[0]
         self._ahead[first] = self._loop.create_task(first.join())
-        self._loop.run_until_complete(_runtime.call(_has_coordinator(plan)))
+        self._loop.run_until_complete(bridge.call(_has_coordinator(plan)))
 
     def join(self, start):
         sleep_until(start)
@@ -55,7 +56,7 @@ class Crowd:
 
     def join_as_a_follower(self, plan):
         """A node with a process to itself would be the first, and so the coordinator."""
-        _runtime.block(_has_coordinator(plan))
+        bridge.block(_has_coordinator(plan))
         return self.join(0)
 
     def regroup(self):

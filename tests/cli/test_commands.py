@@ -10,14 +10,16 @@ import pytest
 
 from asyncrdzv import EvictedError, Job, JobFinishedError, Rendezvous
 from asyncrdzv._etcd import ops
-from asyncrdzv._runtime import call
+from asyncrdzv._runtime import bridge, handle_of
 from asyncrdzv._runtime.time import Deadline
 from tests.cli.command import run, run_blocking
 
 
 async def damage(url, run_id):
-    site = Job(url, run_id)._site
-    await call(site.connection.txn([], [ops.put(site.keys.run, b"junk", 0)], deadline=Deadline(30)))
+    job = handle_of(Job(url, run_id))
+    await bridge.call(
+        job.connection.txn([], [ops.put(job.keys.run, b"junk", 0)], deadline=Deadline(30))
+    )
 
 
 async def test_status_lists_every_job(nodes, url):

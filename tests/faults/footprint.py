@@ -5,8 +5,8 @@ import gc
 
 import psutil
 
-from asyncrdzv import _runtime
-from asyncrdzv._rendezvous import lifeline
+from asyncrdzv._rendezvous.lifeline import lifeline
+from asyncrdzv._runtime import bridge
 from tests.support import Raw, form, join_all, start, waiting
 
 ADDERS = 10
@@ -17,7 +17,7 @@ async def measure(url):
         await asyncio.sleep(1.5 * lifeline._OVERLAP)  # Old lifelines close on a timer.
         return len(asyncio.all_tasks())
 
-    tasks = await _runtime.call(count_tasks())
+    tasks = await bridge.call(count_tasks())
     keys = len(await Raw(url).list())
     gc.collect()
     return {
@@ -61,7 +61,7 @@ async def after_adds(url, count):
     found = []
     for times in (1, count // ADDERS - 1):
         # Each concurrent writer has a key. On the loop, all begin before any can end.
-        await _runtime.call(together(times))
+        await bridge.call(together(times))
         found.append(await measure(url))
     assert await membership.store.get("n") == b"%d" % count
     return found

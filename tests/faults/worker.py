@@ -12,6 +12,7 @@ import sys
 import time
 
 from asyncrdzv import OutcomeUnknownError, Rendezvous, StaleRoundError, Store
+from asyncrdzv._runtime import handle_of
 
 URL, NAME, OPTIONS = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 
@@ -31,7 +32,7 @@ async def add(store, counter, token=None):
 
 async def work(membership, standalone):
     token = membership.fencing_token
-    roster = [[seat.node_id, seat.registration] for seat in membership._tenure.round.seats]
+    roster = [[seat.node_id, seat.registration] for seat in handle_of(membership).roster]
     record("round", token=token, number=membership.round, rank=membership.rank, roster=roster)
     while True:
         # It also writes after a change, as a training step would.

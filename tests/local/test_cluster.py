@@ -31,7 +31,7 @@ def test_it_serves_on_loopback_and_leaves_nothing():
         assert etcd.url == f"etcd://127.0.0.1:{listening[0].port}"
         assert healthy(member)
         assert folder.stat().st_mode & 0o077 == 0
-        assert '"auto-compaction-retention":"5m0s"' in member._log.read_text()
+        assert '"auto-compaction-retention":"5m0s"' in member._handle.log.read_text()
     assert not folder.exists()
     assert children() == before
 
@@ -123,7 +123,7 @@ def test_three_members_come_back_one_by_one_with_their_data(monkeypatch):
             assert etcd.url == url
             for member in etcd.members:
                 assert metric(member, "etcd_server_has_leader") == 1
-                assert "restarting local member" in member._log.read_text()
+                assert "restarting local member" in member._handle.log.read_text()
 
 
 def test_stray_variables_are_ignored(monkeypatch, tmp_path):

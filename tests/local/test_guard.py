@@ -97,7 +97,7 @@ def test_a_forked_childs_exit_does_not_stop_it(parent):
                 etcd.members[0].kill()
                 sys.exit()
             os.wait()
-            print(healthy(etcd.members[0]), etcd.members[0]._log.exists())
+            print(healthy(etcd.members[0]), etcd.members[0]._handle.log.exists())
     """)
     assert process.communicate()[0] == "True True\n"
 
@@ -121,13 +121,13 @@ def test_exit_without_stop_leaves_nothing_and_comes_after_the_nodes(parent, tmp_
             except ChildProcessError:
                 print("no children")
 
-        from asyncrdzv import _runtime
+        from asyncrdzv._runtime import bridge
 
         async def leave():
             print("node", healthy(member))
 
-        _runtime.users.add(leave)
-        atexit.register(lambda: _runtime.block(leave()))
+        bridge.users.add(leave)
+        atexit.register(lambda: bridge.block(leave()))
         (member,) = asyncrdzv.LocalEtcd().start().members
     """)
     assert process.communicate()[0] == "node True\nnode True\nno children\n"

@@ -3,12 +3,12 @@ from collections import Counter
 import pytest
 
 from asyncrdzv._protocol.ranks import neighbours
-from asyncrdzv._protocol.records import Round, Seat
+from asyncrdzv._protocol.records import RosterEntry, Round
 
 
 @pytest.mark.parametrize("hosts", ["a", "aa", "ab", "aaaaaa", "aaaabbbb", "abababab", "aaabbbccd"])
 def test_each_node_is_watched_by_two_or_three_and_from_another_host(hosts):
-    seats = tuple(Seat(f"n{rank}", rank, f"{host}:1") for rank, host in enumerate(hosts))
+    seats = tuple(RosterEntry(f"n{rank}", rank, f"{host}:1") for rank, host in enumerate(hosts))
     round = Round(1, seats)
     pairs = [(rank, seat.registration) for rank in round.ranks for seat in neighbours(round, rank)]
     watchers = Counter(watched for _, watched in pairs)

@@ -119,7 +119,7 @@ class World:
         self.write((KEYS.change, changes))
 
     def commit(self, round, planner):
-        old, new = self.roster, [seat.registration for seat in round.seats]
+        old, new = self.roster, [seat.registration for seat in round.roster]
         size, low, high, unit = len(new), *attrs.astuple(self.settings)
         # 1: agreement
         assert len(set(new)) == size

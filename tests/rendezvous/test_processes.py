@@ -97,7 +97,7 @@ async def test_a_node_that_nobody_can_reach_stays_until_its_lease_lapses(spawn, 
     with nobody_listening() as address:
         await hidden.run(f"advertise({address!r})")
         await join_all([hidden, watcher])
-        assert await watcher.run("m._tenure.round.seats[0].lifeline") == address
+        assert await watcher.run("handle_of(m).roster[0].lifeline") == address
         assert await watcher.run("m.changed(1)") is None
         await hidden.kill()
         assert await watcher.run("changed()") == ["died", "a"]

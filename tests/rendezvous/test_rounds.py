@@ -15,9 +15,9 @@ from asyncrdzv import (
     Node,
     RendezvousError,
     StaleRoundError,
-    _runtime,
 )
-from asyncrdzv._rendezvous import participant
+from asyncrdzv._rendezvous.node import local_node
+from asyncrdzv._runtime import bridge, handle_of
 from tests.support import KEPT, Raw, form, ids, join_all, node, reaches, start, status_when, waiting
 
 
@@ -118,15 +118,15 @@ async def test_a_spare_times_out_once_the_members_have_left(url):
 
 async def test_a_node_that_missed_a_whole_term_of_office_stands_again(url):
     (a,), _ = await form(url, "a")
-    registration = a._node._registration
+    election = handle_of(a)._node._registration._election
 
     async def lose_an_election():
-        duties = registration._duties
-        duties._task.cancel()
-        await asyncio.wait([duties._task])
-        duties._office = 0
+        election._task.cancel()
+        while not election._task.done:
+            await asyncio.sleep(0)
+        election._term = 0
 
-    await _runtime.call(lose_an_election())
+    await bridge.call(lose_an_election())
     await Raw(url).delete("jobs/job/control/coordinator")
     assert (await a.join()).round == 2
 
@@ -155,7 +155,7 @@ async def test_too_few_nodes(url):
 
 
 async def test_a_long_wait_says_what_it_waits_for(url, monkeypatch, caplog):
-    monkeypatch.setattr(participant, "FIRST_REPORT", 0.01)
+    monkeypatch.setattr(local_node, "FIRST_REPORT", 0.01)
     with pytest.raises(JoinTimeoutError):
         await node(url, "a", 2, join_timeout=2).join()
     assert "still waiting: job 'job' has 1 of 2 nodes (a); start 1 more" in caplog.text

@@ -4,7 +4,7 @@ import contextvars
 import os
 
 import asyncrdzv
-from asyncrdzv import _runtime
+from asyncrdzv._runtime import bridge
 from tests.support import nobody_listening, python
 
 JOIN = """
@@ -38,7 +38,7 @@ def test_a_blocking_call_sees_its_callers_context():
 
     for value in ("first", "second"):
         variable.set(value)
-        assert _runtime.block(read()) == value
+        assert bridge.block(read()) == value
 
 
 def test_exit_is_silent_with_everything_left_open():

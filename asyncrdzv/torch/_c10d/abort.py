@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from asyncrdzv import _runtime
-from asyncrdzv._rendezvous import Membership
+from asyncrdzv._rendezvous import RoundHandle
+from asyncrdzv._runtime import bridge
 
 _LAST_TAG = 2**31 - 1
 _AGAIN_SECONDS = 0.1
@@ -62,11 +62,11 @@ def _close_gloo(group: dist.ProcessGroup) -> None:
 
 
 @contextlib.contextmanager
-def abort_when_broken(membership: Membership, *, on_rejoin: bool) -> Iterator[futures.Future[None]]:
+def abort_when_broken(round: RoundHandle, *, on_rejoin: bool) -> Iterator[futures.Future[None]]:
     """Abort the collectives if the round breaks. The future is done once that has begun."""
     aborted: futures.Future[None] = futures.Future()
     ended: futures.Future[None] = futures.Future()
-    broken = _runtime.submit(membership._broken())
+    broken = bridge.submit(round.broken())
 
     def watch() -> None:
         either: list[futures.Future[Any]] = [broken, ended]

@@ -6,31 +6,31 @@ from asyncrdzv import errors
 
 
 class RendezvousError(errors.RendezvousError, dist.DistStoreError):
-    pass
+    """Ours, and torch's `DistStoreError`."""
 
 
 class ConfigError(errors.ConfigError, dist.DistStoreError):
-    pass
+    """Ours, and torch's `DistStoreError`."""
 
 
 class StoreTimeoutError(errors.StoreTimeoutError, dist.DistStoreError):
-    pass
+    """Ours, and torch's `DistStoreError`."""
 
 
 class StaleRoundError(errors.StaleRoundError, dist.DistStoreError):
-    pass
+    """Ours, and torch's `DistStoreError`."""
 
 
 class QueueEmptyError(errors.QueueEmptyError, dist.QueueEmptyError):
-    pass
+    """Ours, and torch's `QueueEmptyError`."""
 
 
 class EtcdConnectionError(errors.EtcdConnectionError, dist.DistNetworkError):
-    pass
+    """Ours, and torch's `DistNetworkError`."""
 
 
 class OutcomeUnknownError(errors.OutcomeUnknownError, dist.DistNetworkError):
-    pass
+    """Ours, and torch's `DistNetworkError`."""
 
 
 _SPECIFIC = (

@@ -11,9 +11,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from asyncrdzv import _runtime
-from asyncrdzv._rendezvous import BlockingMembership, Membership
-from asyncrdzv._runtime.time import Duration, seconds
+from asyncrdzv._rendezvous import BlockingMembership, Membership, RoundHandle, handle_of
+from asyncrdzv._runtime import bridge
+from asyncrdzv._runtime.time import Deadline, Duration, seconds
 from asyncrdzv._store.layout import Text
 from asyncrdzv.errors import ConfigError, StaleRoundError
 from asyncrdzv.torch._c10d.abort import (
@@ -33,7 +33,6 @@ _NCCL_DEFAULTS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
 }
 
-_uses: weakref.WeakKeyDictionary[Membership, int] = weakref.WeakKeyDictionary()
 #: Destroyed groups that something still held, until the next group has started.
 _outliving: list[dist.ProcessGroup] = []
 
@@ -71,9 +70,7 @@ def process_group(
     Raises:
         StaleRoundError: A rank has gone, or a collective failed. Join again.
     """
-    if isinstance(membership, BlockingMembership):
-        membership = membership._async
-    if not isinstance(membership, Membership):
+    if not isinstance(membership, Membership | BlockingMembership):
         raise ConfigError(
             f"process_group takes what join() returns, not a {type(membership).__name__}"
         )
@@ -119,8 +116,6 @@ def open_group(
     abort_on_rejoin: bool,
 ) -> Iterator[Future[None]]:
     """`process_group`, with a future that is done once the collectives are being aborted."""
-    if isinstance(membership, BlockingMembership):
-        membership = membership._async
     if "nccl" in backend:
         for name, value in _NCCL_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -128,9 +123,9 @@ def open_group(
     aborted: Future[None] = Future()
     store = _GroupStore.from_membership(membership)
     try:
-        _start(membership, store, backend, timeout)
+        _start(handle_of(membership), store, backend, timeout)
         _outliving.clear()
-        with abort_when_broken(membership, on_rejoin=abort_on_rejoin) as aborted:
+        with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted:
             yield aborted
     except BaseException as error:
         # An aborted NCCL collective returns garbage, which may lead to any error at all.
@@ -163,19 +158,19 @@ def _destroy() -> None:
     _outliving.extend(groups)
 
 
-def _start(membership: Membership, store: _GroupStore, backend: str, timeout: timedelta) -> None:
-    _runtime.block(membership.barrier("asyncrdzv/process_group", timeout=timeout))
-    use = _uses[membership] = _uses.get(membership, 0) + 1
+def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timedelta) -> None:
+    bridge.block(round.barrier("asyncrdzv/process_group", Deadline(timeout.total_seconds())))
+    round.groups_made += 1
     store.set_timeout(timeout)
     try:
         dist.init_process_group(
             backend,
-            store=dist.PrefixStore(f"asyncrdzv/process_group/{use}", store),
-            rank=membership.rank,
-            world_size=membership.world_size,
+            store=dist.PrefixStore(f"asyncrdzv/process_group/{round.groups_made}", store),
+            rank=round.rank,
+            world_size=len(round.roster),
             # Nothing can interrupt gloo while it waits, five times this long, for a connection
             # from a peer that has just died.
-            timeout=min(timeout, timedelta(seconds=2 + membership.world_size / 20)),
+            timeout=min(timeout, timedelta(seconds=2 + len(round.roster) / 20)),
         )
     except BaseException:
         if not dist.is_initialized():

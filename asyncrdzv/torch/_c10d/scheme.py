@@ -14,7 +14,7 @@ import attrs
 import torch.distributed as dist
 
 from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous
-from asyncrdzv._runtime import log, soon
+from asyncrdzv._runtime import bridge, handle_of, log
 from asyncrdzv.errors import ConfigError, JobFinishedError, StaleRoundError
 from asyncrdzv.torch._c10d.store import EtcdStore
 
@@ -74,7 +74,7 @@ def _rendezvous(
 
 def _release(key: tuple[str, str], hold: _Hold) -> None:
     """The group has been collected. This can run in any thread, so it does not block."""
-    soon(hold.rendezvous._async._node.leave)
+    bridge.soon(handle_of(hold.rendezvous).leave)
     if _holds.get(key) is hold:
         _holds.pop(key, None)
 

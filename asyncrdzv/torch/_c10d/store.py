@@ -10,8 +10,9 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 import torch.distributed as dist
 
 from asyncrdzv._rendezvous import BlockingMembership, Membership
+from asyncrdzv._runtime import facade_over, handle_of
 from asyncrdzv._runtime.time import Default, Duration
-from asyncrdzv._store import BlockingStore, Store
+from asyncrdzv._store import BlockingStore, StoreHandle
 from asyncrdzv._store.layout import Text
 from asyncrdzv.errors import RendezvousError
 from asyncrdzv.torch._c10d.errors import for_torch
@@ -26,11 +27,36 @@ if "GLOO_ENABLE_STORE_V2_API" not in os.environ:
 
 _FOREVER = timedelta(days=36_500)
 
-# torch's C++ keeps no reference to a Python store, and fails once that has been collected. So
-# each is pinned until it is closed or its round is over, and a few for longer, so that a late
-# call still gets an answer.
-_pinned: set["EtcdStore"] = set()
-_retired: deque["EtcdStore"] = deque(maxlen=8)
+
+class _Pins:
+    """Keeps stores alive. torch's C++ holds no reference to a Python store, and fails without it.
+
+    Each stays until it is closed or its round is over, and the last few for longer, so that a
+    late call still gets an answer.
+    """
+
+    def __init__(self) -> None:
+        #: Each store, with its handle and the store that it is a clone of.
+        self._pinned: dict[EtcdStore, tuple[StoreHandle, EtcdStore | None]] = {}
+        self._released: deque[EtcdStore] = deque(maxlen=8)
+
+    def pin(self, store: "EtcdStore", handle: StoreHandle, original: "EtcdStore | None") -> None:
+        for other, (others_handle, _) in list(self._pinned.items()):
+            if others_handle.over:
+                self.release(other)
+        self._pinned[store] = handle, original
+
+    def release(self, store: "EtcdStore") -> None:
+        """Its clones go with it."""
+        if pinned := self._pinned.pop(store, None):
+            pinned[0].owner = None
+            self._released.append(store)
+        for clone, (_, original) in list(self._pinned.items()):
+            if original is store:
+                self.release(clone)
+
+
+_pins = _Pins()
 
 
 def _for_torch(
@@ -39,7 +65,7 @@ def _for_torch(
     @functools.wraps(method)
     def facade(self: "EtcdStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
         # C++ sets the timeout without telling us.
-        self._store._async._timeout = self.timeout.total_seconds()
+        handle_of(self._store).timeout = self.timeout.total_seconds()
         try:
             return method(self._store, *args, **kwargs)
         except RendezvousError as error:
@@ -59,40 +85,28 @@ class EtcdStore(dist.Store):
     timeout: timedelta
 
     def __init__(self, url: str, *, prefix: str, timeout: Duration | None = 300) -> None:
-        self._adopt(Store(url, prefix=prefix, timeout=timeout))
+        self._adopt(StoreHandle.standalone(url, prefix, timeout), None)
 
     @classmethod
     def from_membership(cls, membership: Membership | BlockingMembership) -> Self:
         """The store of a membership's round."""
-        store = membership.store
-        return cls._of(store._async if isinstance(store, BlockingStore) else store)
+        return cls._of(handle_of(membership).store, None)
 
     @classmethod
-    def _of(cls, store: Store) -> Self:
-        facade = cls.__new__(cls)
-        facade._adopt(store._clone())
-        return facade
+    def _of(cls, handle: StoreHandle, original: "EtcdStore | None") -> Self:
+        store = cls.__new__(cls)
+        cls._adopt(store, handle.clone(), original)
+        return store
 
-    def _adopt(self, store: Store) -> None:
+    def _adopt(self, handle: StoreHandle, original: "EtcdStore | None") -> None:
         dist.Store.__init__(self)
-        self._store = BlockingStore._wrap(store)
-        self._clones: list[EtcdStore] = []
-        self.set_timeout(_FOREVER if store.timeout is None else store.timeout)
-        for other in list(_pinned):
-            if other._store._async._session.scope.over:
-                other._retire()
-        _pinned.add(self)
-
-    def _retire(self) -> None:
-        if self in _pinned:
-            _pinned.discard(self)
-            _retired.append(self)
-        self._store._async._owner = None
-        while self._clones:
-            self._clones.pop()._retire()
+        self._store = facade_over(BlockingStore, handle)
+        timeout = handle.timeout_as_given
+        self.set_timeout(_FOREVER if timeout is None else timeout)
+        _pins.pin(self, handle, original)
 
     def __repr__(self) -> str:
-        return f"<EtcdStore {self._store._async._label}>"
+        return f"<EtcdStore {handle_of(self._store).label}>"
 
     def __enter__(self) -> Self:
         return self
@@ -102,14 +116,13 @@ class EtcdStore(dist.Store):
 
     def close(self) -> None:
         """Let this store and its clones be collected, once torch has done with them."""
-        self._retire()
+        _pins.release(self)
         self._store.close()
 
     def clone(self) -> Self:
         """Another handle on the same keys, with a timeout of its own."""
-        clone = self._of(self._store._async)
+        clone = self._of(handle_of(self._store), self)
         clone.set_timeout(self.timeout)
-        self._clones.append(clone)
         return clone
 
     def has_extended_api(self) -> bool:

@@ -6,6 +6,8 @@ So three methods are wrapped, on the one agent that calls us: `_assign_worker_ra
 `_monitor_workers` and `_shutdown`, all among those that torch documents for agents' subclasses.
 """
 
+# The private names here are all torch's.
+
 import inspect
 import sys
 from collections.abc import Callable

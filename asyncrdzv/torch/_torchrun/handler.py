@@ -19,9 +19,9 @@ from torch.distributed.elastic.rendezvous import (
 
 from asyncrdzv._etcd import connect, parse_url
 from asyncrdzv._local import LocalEtcd
-from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous
-from asyncrdzv._rendezvous.registration import Offer
-from asyncrdzv._runtime import block, log
+from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous, MasterAddress
+from asyncrdzv._runtime import bridge, facade_over, handle_of, log
+from asyncrdzv._store import Store
 from asyncrdzv.errors import (
     ConfigError,
     EtcdConnectionError,
@@ -73,7 +73,7 @@ class Handler(RendezvousHandler):
                 "give each job its own id",
                 self._url,
             )
-        block(connect(self._url.cluster).warm_up())
+        bridge.block(connect(self._url.cluster).warm_up())
         # After a signal, torchrun exits without calling shutdown().
         atexit.register(self._close, min(conf.close_timeout, _SIGNALLED_SECONDS))
 
@@ -151,7 +151,7 @@ class Handler(RendezvousHandler):
             )
 
     def _is_excused(self) -> bool:
-        config = self._rendezvous._async._node.config
+        config = handle_of(self._rendezvous).config
         least_nodes = config.settings.min_nodes + config.settings.node_unit
         grace = restart_policy.GRACE_SECONDS + (
             config.lease_ttl if config.lifeline_port is None else 0
@@ -165,9 +165,9 @@ class Handler(RendezvousHandler):
             restart_policy.announce_stop(self._membership)
 
     def _join(self, reserved: socket.socket) -> BlockingMembership:
-        offer = Offer(self._parameters.local_addr, reserved.getsockname()[1])
+        address = MasterAddress(self._parameters.local_addr, reserved.getsockname()[1])
         try:
-            return self._rendezvous._join(offer)
+            return BlockingMembership(handle_of(self._rendezvous).join_blocking(address))
         except JoinTimeoutError as error:
             raise RendezvousTimeoutError(str(error)) from None
         except EtcdConnectionError as error:
@@ -184,8 +184,8 @@ class Handler(RendezvousHandler):
 
     def _set_up(self, membership: BlockingMembership) -> RendezvousInfo:
         store = EtcdStore.from_membership(membership)
-        tenure, etcd_host = membership._tenure, self._url.cluster.endpoints[0].host
-        address = master.find(tenure.round.master, tenure.me.master, etcd_host)
+        round, etcd_host = handle_of(membership), self._url.cluster.endpoints[0].host
+        address = master.find(round.master, round.own_master, etcd_host)
         if self._agent:
             # Once we return, an error from the store would end the agent. A node that is
             # interrupted in join() leaves cleanly, which ends a barrier but no wait for a key.
@@ -196,7 +196,7 @@ class Handler(RendezvousHandler):
     def _close(self, patience: float) -> bool:
         atexit.unregister(self._close)
         try:
-            block(asyncio.wait_for(self._leave(patience), patience))
+            bridge.block(self._leave(patience))
         except (RendezvousError, TimeoutError):
             log.warning("could not tell etcd that this node has left; its lease will run out")
             self._rendezvous.__exit__(RendezvousError, RendezvousError(), None)
@@ -207,16 +207,18 @@ class Handler(RendezvousHandler):
         return True
 
     async def _leave(self, patience: float) -> None:
-        rendezvous, membership = self._rendezvous._async, self._membership
+        node, membership = handle_of(self._rendezvous), self._membership
         # Workers that have succeeded are missed by nobody, even if the exit barrier timed out.
         clean = bool(self._agent and self._agent.succeeded)
-        if membership and (clean or not self._agent):
-            with contextlib.suppress(StaleRoundError):
-                # The agent hides the barrier's errors, so ask the store whether it completed.
-                if await membership._async.store.check([EXIT_BARRIER_KEY]):
-                    await rendezvous.finish(self._conf.linger)
-                    self._closed = clean = True
-        await rendezvous._node.leave(clean, patience)
+        async with asyncio.timeout(patience):
+            if membership and (clean or not self._agent):
+                store = facade_over(Store, handle_of(membership).store)
+                with contextlib.suppress(StaleRoundError):
+                    # The agent hides the barrier's errors, so ask the store whether it completed.
+                    if await store.check([EXIT_BARRIER_KEY]):
+                        await node.finish(self._conf.linger)
+                        self._closed = clean = True
+            await node.leave(in_good_order=clean, patience=patience)
 
 
 def _follow_torchrun_log_level() -> None:

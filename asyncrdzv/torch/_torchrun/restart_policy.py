@@ -1,10 +1,14 @@
-"""When an agent restarts its workers, and who pays for it: one failure takes down all workers."""
+"""When an agent restarts its workers, and whether that counts against its `--max-restarts`.
+
+One failure takes down the workers of all nodes, so the agents must find out whose it was.
+"""
 
 import asyncio
 import contextlib
 
 from asyncrdzv._rendezvous import BlockingMembership
-from asyncrdzv._runtime import block, log
+from asyncrdzv._runtime import bridge, facade_over, handle_of, log
+from asyncrdzv._store import Store
 from asyncrdzv.errors import RendezvousError
 
 #: How long the lifeline's news of a dead node may trail the failure that it causes.
@@ -29,8 +33,14 @@ def must_regroup(membership: BlockingMembership) -> bool:
 
 def announce_stop(membership: BlockingMembership) -> None:
     """Own the failures to come. Leaving now would cut short the workers' last checkpoint."""
+    store = facade_over(Store, handle_of(membership).store)
+
+    async def announce() -> None:
+        async with asyncio.timeout(_ANNOUNCE_SECONDS):
+            await store.set(_STOPPING, b"")
+
     with contextlib.suppress(RendezvousError, TimeoutError):
-        block(asyncio.wait_for(membership._async.store.set(_STOPPING, b""), _ANNOUNCE_SECONDS))
+        bridge.block(announce())
 
 
 def is_excused(membership: BlockingMembership, least_nodes: int, grace: float) -> bool:

@@ -56,7 +56,7 @@ class Stage:
         match action:
             case Commit(round):
                 self.planner.adopt(round, Changes(next(self.serial)))
-                yield f"round {round.number}: " + " ".join(seat.node_id for seat in round.seats)
+                yield f"round {round.number}: " + " ".join(seat.node_id for seat in round.roster)
             case Announce(changes):
                 for cause in changes.causes[len(self.planner.changes.causes) :]:
                     names = " ".join(member.node_id for member, _ in cause.nodes)

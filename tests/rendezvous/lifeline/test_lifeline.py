@@ -6,19 +6,22 @@ import socket
 
 import pytest
 
-from asyncrdzv._protocol.records import Seat
-from asyncrdzv._rendezvous import lifeline
-from asyncrdzv._rendezvous.lifeline import _MOST_CALLERS, Listener, _Line
+from asyncrdzv._protocol.records import RosterEntry
+from asyncrdzv._rendezvous.lifeline import listener as listener_module
+from asyncrdzv._rendezvous.lifeline import sockets
+from asyncrdzv._rendezvous.lifeline.line import Line
+from asyncrdzv._rendezvous.lifeline.listener import _MOST_CALLERS, Listener
+from asyncrdzv._runtime import Tasks, handle_of
 from tests.support import form, logged, nobody_listening, node
 
 HELLO = b"asyncrdzv 0000000000000007\n"
 
 
-async def dies(seat):
+async def dies(seat, **options):
     """True once a line calls the node dead, and false once it has given up."""
     verdict = asyncio.get_running_loop().create_future()
 
-    class Line(_Line):
+    class Observed(Line):
         def close(self):
             super().close()
             self._loop.call_soon(self.note_silence)
@@ -27,7 +30,9 @@ async def dies(seat):
             if not (verdict.done() or self._socket or self._timer):
                 verdict.set_result(False)
 
-    with contextlib.closing(Line(seat, lambda _: verdict.set_result(True))):
+    with contextlib.closing(
+        Observed(seat, lambda _: verdict.set_result(True), Tasks(None), **options)
+    ):
         return await verdict
 
 
@@ -44,7 +49,7 @@ async def scripted(*answers):
             writer.close()
 
     server = await asyncio.start_server(serve, "127.0.0.1", 0)
-    yield Seat("n", 7, f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
+    yield RosterEntry("n", 7, f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
     server.close()
     for writer in held:
         writer.close()
@@ -52,7 +57,7 @@ async def scripted(*answers):
 
 async def test_a_node_that_was_never_reachable_is_not_called_dead():
     with nobody_listening() as address:
-        assert not await dies(Seat("n", 7, address))
+        assert not await dies(RosterEntry("n", 7, address))
     async with scripted(HELLO.replace(b"7", b"8")) as seat:
         assert not await dies(seat)
 
@@ -88,7 +93,7 @@ async def test_a_link_that_loses_packets_proves_nothing(monkeypatch, step, code)
 
     lossy = type("Lossy", (socket.socket,), {step: fail})
     kinds = iter([socket.socket, lossy, lossy, lossy, socket.socket])
-    monkeypatch.setattr(lifeline, "_open", lambda host: lifeline._adopt(next(kinds)()))
+    monkeypatch.setattr(sockets, "create", lambda host: sockets.adopt(next(kinds)()))
     unheard = [HELLO] * (3 if step == "recv" else 0)
     async with scripted(HELLO, *unheard, HELLO + b".") as seat:
         assert not await dies(seat)
@@ -101,8 +106,8 @@ async def test_a_farewell_is_no_death():
 
 
 async def test_strangers_get_a_greeting_and_little_else(monkeypatch):
-    monkeypatch.setattr(lifeline, "_MAKE_WAY_SECONDS", math.inf)
-    listener = Listener("127.0.0.1", 0, 7)
+    monkeypatch.setattr(listener_module, "_MAKE_WAY_SECONDS", math.inf)
+    listener = Listener("127.0.0.1", 0, 7, Tasks(None))
     host, port = listener.address.split(":")
     reader, writer = await asyncio.open_connection(host, port)
     assert await reader.readline() == HELLO
@@ -134,7 +139,7 @@ async def test_a_port_in_use_costs_only_the_lifeline(url):
 )
 async def test_it_listens_on_the_given_address_or_else_on_the_route_to_etcd(url, host, listens_on):
     _, (membership,) = await form(url, "a", host=host)
-    assert membership._tenure.me.lifeline.rpartition(":")[0] == listens_on
+    assert handle_of(membership).roster[0].lifeline.rpartition(":")[0] == listens_on
 
 
 async def test_a_chosen_port_and_no_lifeline(url):
@@ -144,4 +149,4 @@ async def test_a_chosen_port_and_no_lifeline(url):
         port = reserved.getsockname()[1]
         _, (chosen,) = await form(url, "a", lifeline=port)
     _, (without,) = await form(url, "a", run_id="other", lifeline=False)
-    assert [m._tenure.me.lifeline for m in (chosen, without)] == [f"127.0.0.1:{port}", ""]
+    assert [handle_of(m).roster[0].lifeline for m in (chosen, without)] == [f"127.0.0.1:{port}", ""]

@@ -11,8 +11,8 @@ import torch.distributed as dist
 import trustme
 
 import asyncrdzv.torch
-from asyncrdzv import _runtime
 from asyncrdzv._local import custom_etcd
+from asyncrdzv._runtime import bridge
 from tests.torch.torchrun.agents import zygote  # noqa: F401
 from tests.torch.zygote import eventually
 
@@ -58,7 +58,7 @@ def results(processes):
 
 def wait_for_registered(url, count):
     job = asyncrdzv.Job(url, "init_process_group")
-    eventually(lambda: len(_runtime.block(job.status()).spares) == count)
+    eventually(lambda: len(bridge.block(job.status()).spares) == count)
 
 
 def test_given_ranks_are_kept(start):

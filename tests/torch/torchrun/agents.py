@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import asyncrdzv
-from asyncrdzv import _runtime
+from asyncrdzv._runtime import bridge
 from tests.torch.zygote import Zygote, eventually
 
 PUPPET = Path(__file__).with_name("puppet.py")
@@ -104,7 +104,7 @@ class Agents:
         return [worker for worker in self._workers if worker.env["AGENT"] == agent.name]
 
     def status(self):
-        return _runtime.block(asyncrdzv.Job(self.url, "job").status())
+        return bridge.block(asyncrdzv.Job(self.url, "job").status())
 
     def wait_for_spares(self, count):
         eventually(lambda: len(self.status().spares) == count, self.outputs)

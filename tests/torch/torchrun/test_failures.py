@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import asyncrdzv
-from asyncrdzv import _runtime
+from asyncrdzv._runtime import bridge
 from tests.torch.torchrun.agents import agents, zygote  # noqa: F401
 from tests.torch.zygote import eventually
 
@@ -224,11 +224,11 @@ def test_an_operator_can_evict_an_agent_and_finish_the_job(agents):
     agents.world(kept, evicted)
     job = asyncrdzv.Job(agents.url, "job")
 
-    _runtime.block(job.evict("b"))
+    bridge.block(job.evict("b"))
     assert evicted.wait() == 1
     assert "RendezvousClosedError" in evicted.output
     [worker] = agents.world(kept)
 
-    _runtime.block(job.finish())
+    bridge.block(job.finish())
     assert kept.wait() == 0
     assert not worker.alive

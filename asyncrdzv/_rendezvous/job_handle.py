@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from asyncrdzv import _runtime
-from asyncrdzv._etcd import KeyValue, Lease, Span, Url, connect, ops, revoke
+from asyncrdzv._etcd import KeyValue, Lease, LeaseGoneError, Span, Url, connect, ops, revoke
 from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._protocol.keys import JobKeys, checked_id
-from asyncrdzv._protocol.records import Departure, How, Ousted, encode
+from asyncrdzv._protocol.records import Departure, How, Member, Ousted, encode
+from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import RendezvousError
 
@@ -15,6 +15,8 @@ Listed = Mapping[bytes, KeyValue]
 
 
 class Record(Protocol):
+    """Anything from `_protocol/records.py`."""
+
     def dump(self) -> object: ...
 
 
@@ -22,7 +24,9 @@ def put(key: bytes, record: Record, lease: int) -> Op:
     return ops.put(key, encode(record.dump()), lease)
 
 
-class Site:
+class JobHandle:
+    """The names of one job's keys, and the connection to their etcd. It keeps no state."""
+
     def __init__(self, url: Url, run_id: str) -> None:
         self.url = url
         self.run_id = checked_id("run_id", run_id)
@@ -61,6 +65,22 @@ class Site:
             await revoke(self.connection, holder.lease, deadline)
         return evicted
 
+    async def depart(
+        self, member: Member, mark: Departure | None, mark_lease: int, deadline: Deadline
+    ) -> None:
+        """Delete a node's key and revoke its lease. The last node to go deletes the run."""
+        keys, key = self.keys, self.keys.member(member.node_id)
+        parts = [put(keys.left(member.registration), mark, mark_lease)] if mark else []
+        parts += ops.delete(key), ops.get(keys.run), ops.get(self.members, limit=1)
+        try:
+            mine = ops.held_by(key, member.registration)
+            reply = await self.connection.txn([mine], parts, deadline=deadline)
+        except LeaseGoneError:
+            reply = None
+        await revoke(self.connection, member.registration, deadline)
+        if reply and reply.succeeded and not reply.found[1].count:
+            await self.wipe(reply.by_key(), [ops.absent(self.members)], deadline)
+
     async def finish(
         self, run: KeyValue, only_if: Sequence[Compare], linger: float, deadline: Deadline
     ) -> bool:
@@ -85,13 +105,12 @@ class Site:
             await revoke(self.connection, run.lease, deadline)
         return reply.succeeded
 
+    async def try_to_revoke(self, lease: int, seconds: float) -> None:
+        """Should it fail, the lease expires."""
+        try:
+            await revoke(self.connection, lease, Deadline(seconds))
+        except RendezvousError as error:
+            log.debug("%s: a lease is left to expire: %s", self, error)
+
     def revoke_soon(self, lease: int, seconds: float) -> None:
-        """Revoke in the background. Should that fail, the lease expires."""
-
-        async def work() -> None:
-            try:
-                await revoke(self.connection, lease, Deadline(seconds))
-            except RendezvousError as error:
-                _runtime.log.debug("%s: a lease is left to expire: %s", self, error)
-
-        _runtime.spawn(work())
+        self.connection.tasks.start(self.try_to_revoke(lease, seconds))

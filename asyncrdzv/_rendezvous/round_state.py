@@ -1,56 +1,86 @@
 """One node's part in one round: its rank, the round's state, and the fence of its store."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+from attrs import evolve
 
 from asyncrdzv._etcd import CompactedError, KeyValue, ops
-from asyncrdzv._protocol.records import Cause, Member, Reason, Round, State, advances, decode
+from asyncrdzv._protocol.records import (
+    LOSSES,
+    Cause,
+    Changes,
+    Member,
+    Reason,
+    Round,
+    State,
+    advances,
+    decode,
+)
+from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.reports import Node, change_of, node_of
-from asyncrdzv._rendezvous.site import Site
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store.scope import Scope
 from asyncrdzv.errors import StaleRoundError
 
 
-class Tenure(Scope):
+class RoundState(Scope):
+    """What one node knows of a round in which it has a rank. `state` only advances."""
+
     def __init__(
         self,
-        site: Site,
+        job: JobHandle,
         me: Member,
-        round: Round,
+        record: Round,
         key: KeyValue,
-        on_refusal: Callable[["Tenure"], None],
+        on_refusal: Callable[["RoundState"], None],
     ) -> None:
-        self.site = site
+        self.job = job
         self.me = me
-        self.round = round
-        self.roster = round.seats
+        self.record = record
+        self.number = record.number
         self.token = key.mod_revision
-        self.rank = round.ranks[me.registration]
+        self.rank = record.ranks[me.registration]
         self.state: State = "current"
         #: One for each state that has been reached, in order.
         self.causes: list[Cause] = []
         self._on_refusal = on_refusal
+        #: The ranks whose loss has been logged.
+        self._logged: set[int | None] = {self.rank}
         self._nodes: tuple[Node, ...] | None = None
         fence = [
             ops.written_at(key.key, self.token),
-            ops.held_by(site.keys.member(me.node_id), me.registration),
+            ops.held_by(job.keys.member(me.node_id), me.registration),
         ]
-        super().__init__(site.connection, site.keys.round_root(round.number), key.lease, fence)
-        log.info("%s: %r has rank %d of %d", self, me.node_id, self.rank, len(round.seats))
+        super().__init__(job.connection, job.keys.round_root(record.number), key.lease, fence)
+        log.info("%s: %r has rank %d of %d", self, me.node_id, self.rank, len(record.roster))
 
     def __str__(self) -> str:
-        return f"round {self.round.number} of {self.site}"
+        return f"round {self.number} of {self.job}"
+
+    def follow(self, changes: Changes) -> None:
+        """Take in what the coordinator has written about this round."""
+        for cause in changes.causes:
+            self.advance(cause)
+        self.log_losses(changes.lost)
 
     def advance(self, cause: Cause) -> None:
-        if advances(self.state, cause.state):
+        advanced = advances(self.state, cause.state)
+        if advanced:
             self.state = cause.state
             self.causes.append(cause)
-            if cause.state != "over":
-                level = logging.WARNING if cause.reason in ("died", "evicted") else logging.INFO
-                log.log(level, "%s is %s: %s", self, cause.state, change_of(cause))
             self.changed.notify()
+        if cause.reason in LOSSES:
+            self.log_losses([cause])
+        elif advanced and cause.state != "over":
+            log.info("%s is %s: %s", self, cause.state, change_of(cause))
+
+    def log_losses(self, causes: Iterable[Cause]) -> None:
+        """Warn once of each lost rank, even if this node had given the round up before it heard."""
+        for cause in causes:
+            if nodes := tuple(each for each in cause.nodes if each[1] not in self._logged):
+                self._logged.update(rank for _, rank in nodes)
+                log.warning("%s is broken: %s", self, change_of(evolve(cause, nodes=nodes)))
 
     def advance_by_self(self, state: State, reason: Reason) -> None:
         self.advance(Cause(state, reason, ((self.me, self.rank),)))
@@ -75,7 +105,7 @@ class Tenure(Scope):
     async def nodes(self, deadline: Deadline) -> list[Node]:
         """The roster has only ids, so hosts and meta come from the members' keys at the commit."""
         if self._nodes is None:
-            members = self.site.members
+            members = self.job.members
             try:
                 get = ops.get(members, revision=self.token)
                 reply = await self.connection.read(get, deadline=deadline)
@@ -83,10 +113,10 @@ class Tenure(Scope):
                 reply = await self.connection.read(ops.get(members), deadline=deadline)
             known = {m.registration: m for cause in self.causes for m, _ in cause.nodes}
             for kv in reply.found[0].kvs:
-                if kv.lease in self.round.ranks:
+                if kv.lease in self.record.ranks:
                     known[kv.lease] = decode(Member.load, kv.key, kv.value)
             self._nodes = tuple(
-                node_of(known.get(seat.registration) or Member(seat.node_id, 0), rank)
-                for rank, seat in enumerate(self.round.seats)
+                node_of(known.get(entry.registration) or Member(entry.node_id, 0), rank)
+                for rank, entry in enumerate(self.record.roster)
             )
         return list(self._nodes)

@@ -1,30 +1,63 @@
 """A node's copy of `control/`, kept by its one watch, and whether the node's own key is there."""
 
 import asyncio
+from typing import NamedTuple
 
 from asyncrdzv._etcd import FullError, KeyValue, Reply, Watch, ops
-from asyncrdzv._protocol.records import Member, Ousted, decode
-from asyncrdzv._rendezvous.admission import check_not_evicted, evicted_error
-from asyncrdzv._rendezvous.site import Site
+from asyncrdzv._protocol.records import Changes, Member, Ousted, Round, decode, decode_round
+from asyncrdzv._rendezvous.job_handle import JobHandle
+from asyncrdzv._rendezvous.node.admission import check_not_evicted, evicted_error
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal
 
 
-class Control:
-    """`advance` and `take` raise `EvictedError` once the node has been evicted."""
+class LatestRound(NamedTuple):
+    """`control/round`, decoded, and what `control/change` says of that round."""
 
-    def __init__(self, site: Site, me: Member, pause: float) -> None:
+    key: KeyValue
+    record: Round
+    changes: Changes
+
+
+class ControlMirror:
+    """Holds the job's `control/` keys as of some moment, and never goes back to an earlier one.
+
+    `advance` and `take` raise `EvictedError` once the node has been evicted.
+    """
+
+    def __init__(self, job: JobHandle, me: Member, pause: float) -> None:
         """`pause` is the time between reads that a full etcd refuses."""
-        self._site = site
+        self._job = job
         self._me = me
         self._pause = pause
-        self._member = site.keys.member(me.node_id)
+        self._member = job.keys.member(me.node_id)
         self._in_doubt = False
         self._news = Signal()
-        self._watch = Watch(site.connection, site.control, self._news.notify)
+        self._watch = Watch(job.connection, job.control, self._news.notify)
         self.keys: dict[bytes, KeyValue] = {}
         #: Whether the node had its key at the last list.
         self.registered = False
+        self._latest: LatestRound | None = None
+
+    @property
+    def run(self) -> KeyValue | None:
+        return self.keys.get(self._job.keys.run)
+
+    @property
+    def has_seen_a_round(self) -> bool:
+        return self._latest is not None
+
+    def latest_round(self) -> LatestRound | None:
+        if not (key := self.keys.get(self._job.keys.round)):
+            return None
+        known = self._latest and self._latest.changes.token == key.mod_revision and self._latest
+        record = known.record if known else decode_round(key.key, key.value)
+        changes = Changes(key.mod_revision)
+        if change := self.keys.get(self._job.keys.change):
+            written = decode(Changes.load, change.key, change.value)
+            changes = written if written.token == changes.token else changes
+        self._latest = LatestRound(key, record, changes)
+        return self._latest
 
     def close(self) -> None:
         self._watch.close()
@@ -47,7 +80,7 @@ class Control:
         for kv, deleted in updates or ():
             if deleted:
                 self.keys.pop(kv.key, None)
-            elif kv.key == self._site.keys.ousted:
+            elif kv.key == self._job.keys.ousted:
                 self._hear(decode(Ousted.load, kv.key, kv.value))
             else:
                 self.keys[kv.key] = kv
@@ -59,23 +92,23 @@ class Control:
         """Start over from a list of `control/` and the node's key."""
         self._watch.listed(reply.revision)
         self.keys = listed = reply.by_key()
-        check_not_evicted(self._site, listed, self._me.node_id, self._me.registration)
+        check_not_evicted(self._job, listed, self._me.node_id, self._me.registration)
         holder = listed.get(self._member)
         self.registered = holder is not None and holder.lease == self._me.registration
 
     async def _list(self) -> Reply:
-        site = self._site
-        eviction = site.keys.evicted(self._me.registration)
-        reads = [ops.get(each) for each in (site.control, self._member, eviction)]
+        job = self._job
+        eviction = job.keys.evicted(self._me.registration)
+        reads = [ops.get(each) for each in (job.control, self._member, eviction)]
         while True:
             try:
-                return await site.connection.read(*reads, deadline=NEVER)
+                return await job.connection.read(*reads, deadline=NEVER)
             except FullError as error:  # Older etcds refuse even reads. That must end no round.
-                log.error("%s: %s", site, error)
+                log.error("%s: %s", job, error)
                 await asyncio.sleep(self._pause)
 
     def _hear(self, notice: Ousted) -> None:
         if notice.how == "reset" or self._me.registration in notice.registrations:
             if notice.how != "straggled":
-                raise evicted_error(self._site, self._me.node_id, notice.how)
+                raise evicted_error(self._job, self._me.node_id, notice.how)
             self._in_doubt = True

@@ -4,17 +4,16 @@ import asyncio
 import itertools
 from collections.abc import Sequence
 
-from asyncrdzv import _runtime
 from asyncrdzv._etcd import KeyValue, Lease, Reply, Span, Watch, keep_alive, ops
 from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._protocol.planner import Action, Announce, Commit, LeaveOut, Timer
 from asyncrdzv._protocol.records import DamagedError, Departure, Member, Ousted
 from asyncrdzv._protocol.view import View
 from asyncrdzv._rendezvous.config import Config
-from asyncrdzv._rendezvous.lifeline import Watcher
+from asyncrdzv._rendezvous.job_handle import JobHandle, put
+from asyncrdzv._rendezvous.lifeline import Lifeline
 from asyncrdzv._rendezvous.reports import some
-from asyncrdzv._rendezvous.site import Site, put
-from asyncrdzv._runtime import log
+from asyncrdzv._runtime import Tasks, log
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal, earliest
 from asyncrdzv.errors import RendezvousError
 
@@ -33,21 +32,26 @@ class _Overtaken(Exception):
 
 
 class Coordinator:
+    """Plans the rounds for as long as `key`, the coordinator's, is this node's.
+
+    Every write compares all that its plan rests on. If one fails, it lists the job and plans anew.
+    """
+
     def __init__(
         self,
-        site: Site,
+        job: JobHandle,
         config: Config,
         key: KeyValue,
         run: KeyValue,
-        watcher: Watcher,
+        lifeline: Lifeline,
         known: Sequence[Member],
     ) -> None:
-        self._site = site
+        self._job = job
         self._config = config
-        self._watcher = watcher
+        self._lifeline = lifeline
         self._known = known
-        self._in_office = ops.created_at(key.key, key.create_revision)
-        self._office = key.create_revision
+        self._still_coordinates = ops.created_at(key.key, key.create_revision)
+        self._term = key.create_revision
         self._run = run
         # A run's key is written twice: by its first node, on its own lease, and then moved.
         self._new_lease = Lease(RUN_TTL + 2 * config.lease_ttl) if run.version == 1 else None
@@ -56,30 +60,30 @@ class Coordinator:
         self._timers: dict[Timer, tuple[int, Deadline]] = {}
         self._rush = Deadline(_RUSH_SECONDS)
 
-    async def lead(self) -> None:
-        """Plan until cancelled or deposed. Errors stop no job: they are logged and outlasted."""
-        site = self._site
-        renewing = _runtime.spawn(self._renew_run())
+    async def lead(self, tasks: Tasks) -> None:
+        """Plan until cancelled or deposed. etcd's errors are logged, and outlasted."""
+        job = self._job
+        renewing = tasks.start(self._renew_run())
         try:
             while True:
                 try:
                     with Watch(
-                        site.connection, site.comings_and_goings, self._signal.notify
+                        job.connection, job.comings_and_goings, self._signal.notify
                     ) as watch:
                         if self._new_lease:
-                            await self._new_lease.grant(site.connection, NEVER)
+                            await self._new_lease.grant(job.connection, NEVER)
                         return await self._follow(watch)
                 except RendezvousError as error:
-                    log.error("%s cannot regroup for now: %s", site, error)
+                    log.error("%s cannot regroup for now: %s", job, error)
                     await asyncio.sleep(_RETRY_SECONDS)
         finally:
             renewing.cancel()
-            self._watcher.watch("coordinator", ())
+            self._lifeline.watch("as coordinator", ())
 
     async def _renew_run(self) -> None:
         fresh = self._new_lease is not None
         while True:  # In an outage, a renewal can come before the grant.
-            await keep_alive(self._site.connection, self._run_lease, RUN_TTL, fresh=fresh)
+            await keep_alive(self._job.connection, self._run_lease, RUN_TTL, fresh=fresh)
             fresh = True
 
     async def _follow(self, watch: Watch) -> None:
@@ -93,22 +97,22 @@ class Coordinator:
                 self._known = [*self._known[:1], *view.planner.members.values()]
 
     async def _list(self, watch: Watch) -> View | None:
-        site, keys = self._site, self._site.keys
-        reply = await site.connection.read(ops.get(site.overview), deadline=NEVER)
+        job, keys = self._job, self._job.keys
+        reply = await job.connection.read(ops.get(job.overview), deadline=NEVER)
         watch.listed(reply.revision)
         listed = reply.by_key()
-        office, run = listed.get(keys.coordinator), listed.get(keys.run)
-        if not office or not run or office.create_revision != self._office:
+        key, run = listed.get(keys.coordinator), listed.get(keys.run)
+        if not key or not run or key.create_revision != self._term:
             return None
         if run.version > 1:
             self._new_lease = None
-        self._finished = site.same(keys.finished, listed)
+        self._finished = job.same(keys.finished, listed)
         self._change_revision = listed[keys.change].mod_revision if keys.change in listed else 0
         self._timers.clear()
         return View(keys, listed, self._report, self._known)
 
     def _report(self, damage: DamagedError) -> None:
-        log.warning("%s: skipping a key: %s", self._site, damage)
+        log.warning("%s: skipping a key: %s", self._job, damage)
 
     async def _step(self, view: View, watch: Watch) -> None:
         updates = watch.take()
@@ -125,7 +129,7 @@ class Coordinator:
             await self._write(view, [])
         else:
             waiting = itertools.islice(view.planner.newcomers.values(), _MOST_GUARDED)
-            self._watcher.watch("coordinator", (member.seat for member in waiting))
+            self._lifeline.watch("as coordinator", (member.roster_entry for member in waiting))
             await self._signal.until(lambda: watch.news, soonest)
 
     def _run_timers(self, view: View) -> Deadline:
@@ -143,7 +147,7 @@ class Coordinator:
         return earliest(*(deadline for _, deadline in running.values()))
 
     async def _carry_out(self, action: Action, view: View, watch: Watch) -> None:
-        keys, lease = self._site.keys, self._run_lease
+        keys, lease = self._job.keys, self._run_lease
         match action:
             case Commit(round):
                 sweep = (ops.delete(Span.under(old)) for old in (keys.rounds, keys.leavers))
@@ -159,7 +163,7 @@ class Coordinator:
 
     async def _leave_out(self, stragglers: Sequence[Member], view: View) -> None:
         """Delete their keys behind the fence, unless they have just rejoined; then revoke."""
-        keys, lease = self._site.keys, self._run_lease
+        keys, lease = self._job.keys, self._run_lease
         parts = []
         for member in stragglers:
             key, departure = (
@@ -175,18 +179,18 @@ class Coordinator:
         if out := list(itertools.compress(stragglers, reply.nested)):
             log.warning(
                 "%s goes on without %s, which did not rejoin within straggler_timeout (%g s)",
-                self._site,
+                self._job,
                 some([member.node_id for member in out]),
                 self._config.straggler_timeout,
             )
         for member in out:
-            self._site.revoke_soon(member.registration, self._config.lease_ttl)
+            self._job.revoke_soon(member.registration, self._config.lease_ttl)
 
     def _fence(self, view: View) -> list[Compare]:
         """Safety rests on these, not on there being one coordinator. They also void repeats."""
-        keys = self._site.keys
+        keys = self._job.keys
         return [
-            self._in_office,
+            self._still_coordinates,
             ops.written_at(keys.round, view.planner.token),
             ops.written_at(keys.change, self._change_revision),
             ops.created_at(keys.run, self._run.create_revision),
@@ -196,7 +200,7 @@ class Coordinator:
     async def _write(self, view: View, parts: list[Op]) -> Reply:
         if self._new_lease:
             parts = [ops.put(self._run.key, self._run.value, self._run_lease), *parts]
-        reply = await self._site.connection.txn(self._fence(view), parts, deadline=NEVER)
+        reply = await self._job.connection.txn(self._fence(view), parts, deadline=NEVER)
         if not reply.succeeded:
             raise _Overtaken
         self._new_lease = None

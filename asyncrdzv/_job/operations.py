@@ -1,0 +1,81 @@
+"""What an operator does to a job from outside, and the search for jobs."""
+
+import contextlib
+
+from asyncrdzv._etcd import LeaseGoneError, Span, Url, connect, ops
+from asyncrdzv._protocol.keys import jobs_root, unescape
+from asyncrdzv._protocol.records import Ousted
+from asyncrdzv._rendezvous.job_handle import JobHandle, Listed, put
+from asyncrdzv._rendezvous.reports import some
+from asyncrdzv._runtime.time import Deadline
+from asyncrdzv.errors import RendezvousError
+
+
+async def evict(job: JobHandle, node_id: str, deadline: Deadline) -> None:
+    key = job.keys.member(node_id)
+    while True:
+        listed = await _live_run(job, deadline)
+        if key not in listed:
+            raise RendezvousError(
+                f"{job} has no node {node_id!r}; its nodes are {some(_node_ids(job, listed))}"
+            )
+        with contextlib.suppress(LeaseGoneError):
+            if await job.evict("evicted", listed[key], listed[job.keys.run], deadline):
+                return
+
+
+async def finish(job: JobHandle, linger: float, deadline: Deadline) -> None:
+    while True:
+        run = (await _live_run(job, deadline))[job.keys.run]
+        with contextlib.suppress(LeaseGoneError):
+            if await job.finish(run, [ops.held_by(run.key, run.lease)], linger, deadline):
+                return
+
+
+async def reset(job: JobHandle, force: bool, deadline: Deadline) -> None:
+    while True:
+        listed = await _list(job, deadline)
+        if (names := _node_ids(job, listed)) and not force:
+            raise RendezvousError(
+                f"{job} is live ({some(names)}); stop its nodes first, or force the reset"
+            )
+        if names and (run := listed.get(job.keys.run)):
+            notice = put(job.keys.ousted, Ousted("reset"), run.lease)
+            with contextlib.suppress(LeaseGoneError):
+                await job.connection.txn([job.same(run.key, listed)], [notice], deadline=deadline)
+        if await job.wipe(listed, [] if force else [ops.absent(job.members)], deadline):
+            break
+    linger = job.keys.linger
+    await job.connection.txn([job.same(linger, listed)], [ops.delete(linger)], deadline=deadline)
+
+
+async def run_ids(url: Url, deadline: Deadline) -> set[str]:
+    """The names under the URL's prefix that may be jobs'."""
+    connection, root = connect(url.cluster), jobs_root(url.prefix)
+    start, end = Span.under(root)
+    found: set[str] = set()
+    while True:  # One key from each job, so that no job's store is listed.
+        get = ops.get(Span(start, end), limit=1, keys_only=True)
+        if not (first := (await connection.read(get, deadline=deadline)).found[0].kvs):
+            return found
+        segment, slash, _ = first[0].key.removeprefix(root).partition(b"/")
+        start = Span.under(root + segment + slash).end if slash else first[0].key + b"\0"
+        if slash:
+            found.add(unescape(segment))
+
+
+async def _list(job: JobHandle, deadline: Deadline) -> Listed:
+    get = ops.get(job.overview, keys_only=True)
+    return (await job.connection.read(get, deadline=deadline)).by_key()
+
+
+async def _live_run(job: JobHandle, deadline: Deadline) -> Listed:
+    listed = await _list(job, deadline)
+    if job.keys.run not in listed or not _node_ids(job, listed):
+        raise RendezvousError(f"{job} has no nodes at {job.url}; check the run_id and the prefix")
+    return listed
+
+
+def _node_ids(job: JobHandle, listed: Listed) -> list[str]:
+    members = job.keys.members
+    return [unescape(key.removeprefix(members)) for key in listed if key.startswith(members)]

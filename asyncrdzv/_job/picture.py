@@ -1,0 +1,169 @@
+"""What an observer knows of a job, kept up to date one key at a time."""
+
+import bisect
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from asyncrdzv._etcd import KeyValue
+from asyncrdzv._job.status import EventKind, Status
+from asyncrdzv._protocol.records import Changes, DamagedError, Member, decode, decode_round
+from asyncrdzv._protocol.view import View
+from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
+from asyncrdzv._rendezvous.reports import Node, change_of, node_of
+from asyncrdzv._runtime import log
+
+
+class _NodeList:
+    """One list of a `Status`, always in order. Successive statuses share it until it changes."""
+
+    def __init__(self, nodes: Iterable[tuple[int, Node]] = ()) -> None:
+        """`nodes` come with their registrations."""
+        self._by_registration = dict(nodes)
+        self._ordered = sorted(self._by_registration.values(), key=_order)
+        self._frozen: tuple[Node, ...] | None = None
+
+    @property
+    def frozen(self) -> tuple[Node, ...]:
+        if self._frozen is None:
+            self._frozen = tuple(self._ordered)
+        return self._frozen
+
+    def update(self, registration: int, node: Node | None) -> None:
+        """Add, replace or remove one node."""
+        if (old := self._by_registration.get(registration)) == node:
+            return
+        self._frozen = None
+        if old:
+            del self._by_registration[registration]
+            del self._ordered[bisect.bisect_left(self._ordered, _order(old), key=_order)]
+        if node:
+            self._by_registration[registration] = node
+            bisect.insort(self._ordered, node, key=_order)
+
+
+def _order(node: Node) -> tuple[int, str, str]:
+    return node.rank or 0, node.host, node.node_id
+
+
+class Picture:
+    """A job as of a list and the updates since. An update for one node looks at no other."""
+
+    def __init__(self, job: JobHandle, listed: Listed) -> None:
+        self._job = job
+        self._coordinator = _node_id(listed.get(job.keys.coordinator))
+        self._lingers = job.keys.linger in listed
+        self._view = self._view_of(listed) if job.keys.run in listed else None
+        #: Ranks of this round as they were last seen, to describe them once they have gone.
+        self._last_seen: dict[int, Member] = {}
+        self._sort_nodes()
+
+    def apply(self, kv: KeyValue, deleted: bool) -> Iterator[tuple[EventKind, Node | None]]:
+        keys, view = self._job.keys, self._view
+        if kv.key == keys.coordinator:
+            self._coordinator = None if deleted else _node_id(kv)
+        elif kv.key == keys.linger:
+            self._lingers = not deleted
+        elif kv.key == keys.run:
+            if deleted or view is None:
+                self._view = None if deleted else self._view_of({kv.key: kv})
+                self._sort_nodes()
+                yield "ended" if deleted else "started", None
+        elif view is None or (deleted and kv.key.startswith(keys.control)):
+            return
+        elif kv.key == keys.round:
+            view.adopt(decode_round(kv.key, kv.value), kv.mod_revision)
+            self._last_seen.clear()
+            self._sort_nodes()
+            yield "round", None
+        elif kv.key == keys.change:
+            before = view.planner.changes.state
+            view.note_changes(decode(Changes.load, kv.key, kv.value))
+            self._sort_nodes()
+            if view.planner.changes.state != before:
+                yield "changed", None
+        elif kv.key == keys.finished:
+            view.planner.finished = True
+            yield "finished", None
+        else:
+            for kind, member in view.delete(kv.key) if deleted else view.put(kv):
+                yield kind, self._move(view, member)
+
+    def status(self) -> Status:
+        run_id = self._job.run_id
+        if self._view is None:
+            return Status(run_id=run_id, state="finished" if self._lingers else "absent")
+        planner = self._view.planner
+        round, causes, settings = planner.round, planner.changes.causes, planner.settings
+        state = planner.changes.state
+        assert state != "over"
+        regrouping = not planner.finished and (state != "current" or planner.rejoined)
+        return Status(
+            run_id=run_id,
+            state=(
+                "finished" if planner.finished
+                else "abandoned" if not planner.members
+                else state if round.number
+                else "forming"
+            ),
+            round=round.number,
+            fencing_token=planner.token,
+            world_size=len(round.roster),
+            min_nodes=settings.min_nodes,
+            max_nodes=settings.max_nodes,
+            node_unit=settings.node_unit,
+            nodes=self._members.frozen,
+            gone=self._gone.frozen,
+            spares=self._spares.frozen,
+            waiting_for=self._working.frozen if regrouping else (),
+            coordinator=self._coordinator,
+            change=change_of(causes[0]) if causes else None,
+        )  # fmt: skip
+
+    def _view_of(self, listed: Listed) -> View:
+        return View(
+            self._job.keys, listed, lambda damage: log.warning("skipping a key: %s", damage)
+        )
+
+    def _move(self, view: View, member: Member) -> Node:
+        """Put one node into the lists where it now belongs."""
+        planner, registration = view.planner, member.registration
+        node = node_of(member, planner.round.ranks.get(registration))
+        present, ranked = registration in planner.members, node.rank is not None
+        if ranked:
+            self._last_seen[registration] = member
+        self._members.update(registration, node if ranked and present else None)
+        self._gone.update(registration, node if ranked and not present else None)
+        self._spares.update(registration, node if present and not ranked else None)
+        self._working.update(registration, node if registration in planner.running else None)
+        return node
+
+    def _sort_nodes(self) -> None:
+        """Make the lists anew, for a change to the whole round."""
+        self._members = self._gone = self._spares = self._working = _NodeList()
+        if self._view is None:
+            return
+        planner = self._view.planner
+
+        def listed(members: Iterable[Member]) -> _NodeList:
+            ranks = planner.round.ranks
+            return _NodeList(
+                (each.registration, node_of(each, ranks.get(each.registration))) for each in members
+            )
+
+        causes = planner.changes.causes + planner.changes.lost
+        known = {m.registration: m for cause in causes for m, _ in cause.nodes} | self._last_seen
+        self._members = listed([*planner.running.values(), *planner.rejoined.values()])
+        self._spares = listed(planner.newcomers.values())
+        self._working = listed(planner.running.values())
+        self._gone = listed(
+            known.get(entry.registration) or Member(entry.node_id, entry.registration)
+            for entry in planner.round.roster
+            if entry.registration not in planner.members
+        )
+
+
+def _node_id(key: KeyValue | None) -> str | None:
+    with contextlib.suppress(DamagedError):
+        if key:
+            return decode(Member.load, key.key, key.value).node_id
+    return None

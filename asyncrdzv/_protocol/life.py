@@ -1,0 +1,161 @@
+"""A node's life as a state machine. Every transition is in the table at the end of this file.
+
+A node is in exactly one `Phase`. The user's calls and the news from etcd are `Input`s. `step`
+gives the phase that an input leads to, and the `Action`s that the node must then carry out. It
+gives `None` for news that means nothing in that phase, such as a spare hearing again that it is
+not needed. Nothing here has I/O or a clock: `LocalNode` feeds the inputs, and does the actions.
+
+The usual life is a loop:
+
+    OUTSIDE -> REGISTERING -> WAITING -> WORKING -> GIVING_UP -> REJOINING -> WORKING -> ...
+
+Three things hold after any sequence of inputs, and the tests check them against the whole table:
+
+1. The user is inside `join()` exactly while the phase is in `IN_JOIN`. So each call gets one
+   answer, `RETURN_ROUND` or `RAISE`, on the step that leaves those phases.
+2. The node has a registration, which is a lease and a key in etcd, exactly while the phase is in
+   `REGISTERED`. So each `REGISTER` is followed by one `WITHDRAW` or `DROP_LEASE`.
+3. Nothing leads out of `EVICTED`.
+"""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Phase(Enum):
+    #: It has not joined, or has left.
+    OUTSIDE = auto()
+    #: It takes out a lease, and writes its key.
+    REGISTERING = auto()
+    #: It has no rank, and the next round may need it.
+    WAITING = auto()
+    #: A round runs that does not need it. Its `join_timeout` does not run.
+    SPARE = auto()
+    #: It has a rank, and the user has the membership.
+    WORKING = auto()
+    #: It writes that it has given up its round.
+    GIVING_UP = auto()
+    #: It waits for the others to give up that round too. The round's store still works.
+    REJOINING = auto()
+    #: It lost its place while it worked. The next `join()` brings it back as a newcomer.
+    LOST = auto()
+    #: The run has finished. It stays registered, so that its round's store works until it leaves.
+    FINISHED = auto()
+    #: The run has finished, and it is no longer in it. Only after `leave()` can it join another.
+    DISMISSED = auto()
+    #: An error ended its membership, and the next `join()` raises that.
+    FAILED = auto()
+    #: A bug ended its membership, and the next `join()` or `leave()` raises that.
+    CRASHED = auto()
+    #: An operator, or a node with the same id, has removed it for good.
+    EVICTED = auto()
+
+
+class Input(Enum):
+    #: The user calls `join()`.
+    JOIN = auto()
+    #: The user calls `leave()`, or cancels `join()`.
+    LEAVE = auto()
+    #: Its key is in etcd.
+    ADMITTED = auto()
+    #: etcd has noted that it gave up its round.
+    GAVE_UP = auto()
+    #: A round that it has not given up has a rank for it.
+    RANKED = auto()
+    #: The latest round has no rank for it, and is current.
+    PASSED_OVER = auto()
+    #: The latest round has no rank for it, and must regroup.
+    NEEDED = auto()
+    #: Somebody has called `finish()`.
+    RUN_FINISHED = auto()
+    #: Its lease has lapsed, it was left out as a straggler, or the run has gone.
+    PLACE_LOST = auto()
+    EVICTION = auto()
+    #: An error for the user: a timeout, other settings than the job's, or a damaged record.
+    ERROR = auto()
+    #: One of its background tasks has raised an exception that nobody expected.
+    BUG = auto()
+
+
+class Action(Enum):
+    #: Begin a new registration.
+    REGISTER = auto()
+    #: Write that the node has given up its round.
+    GIVE_UP = auto()
+    #: End the registration, and tell the others why.
+    WITHDRAW = auto()
+    #: End the registration by revoking its lease, which the others take for a death.
+    DROP_LEASE = auto()
+    #: Answer `join()` with the round.
+    RETURN_ROUND = auto()
+    #: Answer the user's call with the error that the last such input brought.
+    RAISE = auto()
+
+
+class Step(NamedTuple):
+    phase: Phase
+    actions: tuple[Action, ...]
+
+
+def step(phase: Phase, input: Input) -> Step | None:
+    return TRANSITIONS.get((phase, input))
+
+
+_P, _I, _A = Phase, Input, Action
+
+#: It has given up a round that is not over yet.
+_BETWEEN_ROUNDS = {_P.GIVING_UP, _P.REJOINING}
+_WITHOUT_A_ROUND = {_P.WAITING, _P.SPARE}
+_WITH_A_MEMBERSHIP = {_P.WORKING, _P.FINISHED}
+
+IN_JOIN = frozenset({_P.REGISTERING, *_WITHOUT_A_ROUND, *_BETWEEN_ROUNDS})
+REGISTERED = IN_JOIN | _WITH_A_MEMBERSHIP
+#: It waits for other nodes, and `join_timeout` runs. A request to etcd has that limit by itself.
+TIMED = frozenset({_P.WAITING, _P.REJOINING})
+
+# fmt: off
+_TABLE = [
+    # From                          On               To              Do
+    ({_P.OUTSIDE, _P.LOST},         _I.JOIN,         _P.REGISTERING, [_A.REGISTER]),
+    ({_P.WORKING},                  _I.JOIN,         _P.GIVING_UP,   [_A.GIVE_UP]),
+    ({_P.FINISHED},                 _I.JOIN,         _P.FINISHED,    [_A.RAISE]),
+    ({_P.DISMISSED},                _I.JOIN,         _P.DISMISSED,   [_A.RAISE]),
+    ({_P.EVICTED},                  _I.JOIN,         _P.EVICTED,     [_A.RAISE]),
+    ({_P.FAILED, _P.CRASHED},       _I.JOIN,         _P.OUTSIDE,     [_A.RAISE]),
+
+    ({_P.REGISTERING},              _I.ADMITTED,     _P.WAITING,     []),
+    ({_P.GIVING_UP},                _I.GAVE_UP,      _P.REJOINING,   []),
+    (_WITHOUT_A_ROUND,              _I.RANKED,       _P.WORKING,     [_A.RETURN_ROUND]),
+    (_BETWEEN_ROUNDS,               _I.RANKED,       _P.WORKING,     [_A.RETURN_ROUND]),
+    ({_P.WAITING},                  _I.PASSED_OVER,  _P.SPARE,       []),
+    (_BETWEEN_ROUNDS,               _I.PASSED_OVER,  _P.SPARE,       []),
+    ({_P.SPARE},                    _I.NEEDED,       _P.WAITING,     []),
+    (_BETWEEN_ROUNDS,               _I.NEEDED,       _P.WAITING,     []),
+
+    ({_P.WORKING},                  _I.RUN_FINISHED, _P.FINISHED,    []),
+    (_BETWEEN_ROUNDS,               _I.RUN_FINISHED, _P.FINISHED,    [_A.RAISE]),
+    (_WITHOUT_A_ROUND,              _I.RUN_FINISHED, _P.DISMISSED,   [_A.WITHDRAW, _A.RAISE]),
+
+    (IN_JOIN,                       _I.PLACE_LOST,   _P.REGISTERING, [_A.DROP_LEASE, _A.REGISTER]),
+    ({_P.WORKING},                  _I.PLACE_LOST,   _P.LOST,        [_A.DROP_LEASE]),
+    ({_P.FINISHED},                 _I.PLACE_LOST,   _P.DISMISSED,   [_A.DROP_LEASE]),
+    (IN_JOIN,                       _I.EVICTION,     _P.EVICTED,     [_A.DROP_LEASE, _A.RAISE]),
+    (_WITH_A_MEMBERSHIP,            _I.EVICTION,     _P.EVICTED,     [_A.DROP_LEASE]),
+    (IN_JOIN,                       _I.ERROR,        _P.OUTSIDE,     [_A.WITHDRAW, _A.RAISE]),
+    (_WITH_A_MEMBERSHIP,            _I.ERROR,        _P.FAILED,      [_A.DROP_LEASE]),
+    (IN_JOIN,                       _I.BUG,          _P.OUTSIDE,     [_A.DROP_LEASE, _A.RAISE]),
+    (_WITH_A_MEMBERSHIP,            _I.BUG,          _P.CRASHED,     [_A.DROP_LEASE]),
+
+    (IN_JOIN,                       _I.LEAVE,        _P.OUTSIDE,     [_A.WITHDRAW, _A.RAISE]),
+    (_WITH_A_MEMBERSHIP,            _I.LEAVE,        _P.OUTSIDE,     [_A.WITHDRAW]),
+    ({_P.LOST, _P.DISMISSED},       _I.LEAVE,        _P.OUTSIDE,     []),
+    ({_P.FAILED},                   _I.LEAVE,        _P.OUTSIDE,     []),
+    ({_P.CRASHED},                  _I.LEAVE,        _P.OUTSIDE,     [_A.RAISE]),
+]
+# fmt: on
+
+TRANSITIONS = {
+    (phase, input): Step(to, tuple(actions))
+    for phases, input, to, actions in _TABLE
+    for phase in phases
+}

@@ -1,0 +1,121 @@
+"""The private interface to a node and to a round, for the public classes and for adapters.
+
+`handle_of` gives these for a rendezvous and a membership, blocking or not. Their coroutines run on
+the background loop, so hand them to the bridge.
+"""
+
+import contextlib
+import weakref
+
+from asyncrdzv._protocol.records import RosterEntry, State, advances
+from asyncrdzv._rendezvous.config import Config
+from asyncrdzv._rendezvous.gather import Gathers
+from asyncrdzv._rendezvous.job_handle import JobHandle
+from asyncrdzv._rendezvous.node import HASTY, PATIENT, LocalNode, MasterAddress
+from asyncrdzv._rendezvous.reports import Change, Node, change_of
+from asyncrdzv._rendezvous.round_state import RoundState
+from asyncrdzv._runtime import bridge
+from asyncrdzv._runtime.time import Deadline
+from asyncrdzv._store import StoreHandle
+from asyncrdzv._store.session import Session
+from asyncrdzv.errors import RendezvousError
+
+#: How long an interrupted caller waits for its leave, which goes on in the background.
+_INTERRUPTED_SECONDS = 0.5
+
+
+class NodeHandle:
+    """One node of this process. The node leaves once nothing refers to its handle.
+
+    Its rounds and their stores refer to it, and nothing on the background loop does.
+    """
+
+    def __init__(self, job: JobHandle, config: Config) -> None:
+        self.job = job
+        self.config = config
+        self._node = LocalNode(job, config)
+        weakref.finalize(self, bridge.soon, self._node.leave_unasked).atexit = False
+
+    def __str__(self) -> str:
+        return f"node {self.config.node_id!r} in {self.job} at {self.job.url}"
+
+    async def join(self, master: MasterAddress | None = None) -> "RoundHandle":
+        """Give up the present round, if any, and wait for the next."""
+        return RoundHandle(self, await self._node.join(master))
+
+    def join_blocking(self, master: MasterAddress | None = None) -> "RoundHandle":
+        """`join` for the caller's own thread. An interrupt makes the node leave."""
+        try:
+            return bridge.block(self.join(master))
+        except RendezvousError:
+            raise
+        except BaseException:
+            bridge.block(self.leave_hastily(in_good_order=True))
+            raise
+
+    async def leave(self, *, in_good_order: bool = True, patience: float = PATIENT) -> None:
+        """Unless it goes in good order, the others take it for dead."""
+        await self._node.leave(in_good_order, patience)
+
+    async def leave_hastily(self, *, in_good_order: bool) -> None:
+        """Leave for a caller that has been interrupted, or has an error of its own to raise."""
+        with contextlib.suppress(RendezvousError):  # A bug of ours, which has been logged.
+            await self._node.leave(in_good_order, HASTY, Deadline(_INTERRUPTED_SECONDS))
+
+    async def exit(self, error: BaseException | None) -> None:
+        """Leave at the end of a `with` block, which `error` has ended."""
+        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            await self.leave()
+        else:
+            await self.leave_hastily(in_good_order=False)
+
+    async def finish(self, linger: float) -> None:
+        await self._node.finish(linger)
+
+
+class RoundHandle:
+    """One node's view of one round. Only `state` changes, and any thread may read it."""
+
+    def __init__(self, node: NodeHandle, round: RoundState) -> None:
+        self._round = round
+        self._gathers = Gathers(round)
+        self.job = round.job
+        self.number = round.record.number
+        self.token = round.token
+        self.rank = round.rank
+        #: By rank.
+        self.roster: tuple[RosterEntry, ...] = round.record.roster
+        #: The addresses that rank 0 and this node gave to `join`, as `host:port`, or empty.
+        self.master, self.own_master = round.record.master, round.me.master
+        #: The round's store. It keeps the node alive.
+        self.store = StoreHandle(Session(round), node.config.store_timeout, f"of {round}", node)
+        #: How many process groups have been made in this round.
+        self.groups_made = 0
+
+    def __str__(self) -> str:
+        return str(self._round)
+
+    @property
+    def state(self) -> State:
+        return self._round.state
+
+    async def changed(self, deadline: Deadline) -> Change | None:
+        """Wait until the round is not current, and return the first cause."""
+        round = self._round
+        await round.changed.until(lambda: round.causes, deadline)
+        return change_of(round.causes[0]) if round.causes else None
+
+    async def broken(self) -> Change:
+        """Wait until the round is broken or over, and return the cause of that."""
+        round = self._round
+        await round.changed.until(lambda: advances("outdated", round.state))
+        return change_of(next(each for each in round.causes if each.state != "outdated"))
+
+    async def nodes(self, deadline: Deadline) -> list[Node]:
+        return await self._round.nodes(deadline)
+
+    async def barrier(self, name: str, deadline: Deadline) -> None:
+        await self._gathers.barrier(name, deadline)
+
+    async def all_gather(self, name: str, value: bytes, deadline: Deadline) -> list[bytes]:
+        return await self._gathers.all_gather(name, value, deadline)

@@ -1,0 +1,42 @@
+"""The lifeline's sockets, and the few bytes that go through them."""
+
+import os
+import socket
+
+GREETING = b"asyncrdzv %016x\n"
+PREAMBLE, GREETING_BYTES = GREETING[:10], len(GREETING % 0)
+#: A listener's last byte: its lease is revoked already.
+FAREWELL = b"."
+
+_open: set[socket.socket] = set()
+
+
+def adopt(sock: socket.socket) -> socket.socket:
+    _open.add(sock)
+    sock.setblocking(False)
+    return sock
+
+
+def create(host: str) -> socket.socket:
+    """Refuses a `host` that is no IP address, since looking a name up would block the loop."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    socket.inet_pton(family, host)
+    return adopt(socket.socket(family))
+
+
+def is_open(sock: socket.socket) -> bool:
+    return sock in _open
+
+
+def close(sock: socket.socket) -> None:
+    _open.discard(sock)
+    sock.close()
+
+
+def _drop_in_child() -> None:
+    """A forked worker that outlives its parent must not keep the parent's sockets open."""
+    for sock in _open:
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_drop_in_child)

@@ -1,0 +1,264 @@
+"""One life of a node in a run: from the grant of its lease, through its rounds, to its end."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from attrs import evolve
+
+from asyncrdzv._etcd import KeyValue, Lease, LeaseGoneError, keep_alive, ops
+from asyncrdzv._protocol.life import Input
+from asyncrdzv._protocol.records import Cause, Changes, Departure, Member, Round
+from asyncrdzv._rendezvous.config import Config, check_fits_roster
+from asyncrdzv._rendezvous.coordinator import Election
+from asyncrdzv._rendezvous.job_handle import JobHandle, put
+from asyncrdzv._rendezvous.lifeline import Lifeline
+from asyncrdzv._rendezvous.node.admission import Admission, PastRegistration, finished_error
+from asyncrdzv._rendezvous.node.control_mirror import ControlMirror
+from asyncrdzv._rendezvous.node.holdup import holdup
+from asyncrdzv._rendezvous.round_state import RoundState
+from asyncrdzv._runtime import Tasks, Work, bridge, log
+from asyncrdzv._runtime.time import Deadline
+from asyncrdzv.errors import EvictedError, RendezvousError
+
+
+class MasterAddress(NamedTuple):
+    """Where a node will serve the others, if its next round makes it rank 0."""
+
+    #: `None` for its address on the route to etcd.
+    host: str | None
+    port: int
+
+
+class Registration:
+    """A lease, the node's key on it, and the tasks that keep both and follow the job.
+
+    It tells its node what happens, as inputs to the node's life, and never ends by itself: the
+    node calls `withdraw` or `drop`. From then on it has no task, and tells nothing more.
+    """
+
+    def __init__(
+        self,
+        job: JobHandle,
+        config: Config,
+        tell: Callable[[Input, RendezvousError | None], object],
+    ) -> None:
+        self._job = job
+        self._config = config
+        self._tell_node: Callable[[Input, RendezvousError | None], object] | None = tell
+        self._tasks = Tasks(bridge.tasks, self._fail)
+        self._lease = Lease(config.lease_ttl)
+        self._granted = False
+        self._me = Member(config.node_id, self._lease.id, config.host, config.meta)
+        self._key = job.keys.member(config.node_id)
+        self._mine = ops.held_by(self._key, self._lease.id)
+        #: This machine's address on its route to etcd.
+        self._route: str | None = None
+        self._control = ControlMirror(job, self._me, self._lease.ttl)
+        self._lifeline = Lifeline(job, config, self._lease.id, self._tasks)
+        self._election = Election(job, config, self._lifeline, self._tasks)
+
+        #: Who this was, for a later registration. Set once it has been admitted.
+        self.as_past: PastRegistration | None = None
+        #: The last round that had a rank for it.
+        self.round: RoundState | None = None
+
+    # What the node asks for
+
+    def begin(
+        self,
+        past: PastRegistration | None,
+        master: MasterAddress | None,
+        deadline: Deadline,
+        after: Tasks,
+    ) -> None:
+        """Register once the tasks in `after` are done, and follow the job from then on."""
+        self._tasks.start(self._live(past, master, deadline, after))
+
+    def give_up(self, master: MasterAddress | None, deadline: Deadline) -> None:
+        """Ask for the next round."""
+        assert self.round
+        self.round.advance_by_self("broken", "rejoined")
+        self._me = evolve(self._me, gave_up=self.round.token, master=self._address_of(master))
+        self._tasks.start(self._write_gave_up(self.round, deadline))
+
+    def withdraw(self, in_good_order: bool, deadline: Deadline) -> Work[None]:
+        """End now. Awaiting the result tells etcd."""
+        working = self.round if self._works else None
+        if self.round:
+            self.round.advance_by_self("over", "left")
+        self._end()
+        return self._write_departure(working, in_good_order, deadline)
+
+    def drop(self) -> Work[None]:
+        """End now. Awaiting the result revokes the lease."""
+        if self.round:
+            self.round.advance_by_self("over", "evicted")
+        self._end()
+        self._lifeline.close(farewell=False)
+        return self._job.try_to_revoke(self._lease.id, self._lease.ttl)
+
+    async def finish(self, linger: float, deadline: Deadline) -> bool:
+        """False if the node has lost its place."""
+        run = self._control.run
+        if not run or not await self._job.finish(run, [self._mine], linger, deadline):
+            return False
+        self._note_finish()
+        return True
+
+    async def holdup(self, timeout: Deadline | None) -> str:
+        """What keeps the next round from forming."""
+        control = dict(self._control.keys)
+        return await holdup(self._job, control, timeout, list_all=self._election.won)
+
+    # Its tasks
+
+    async def _live(
+        self,
+        past: PastRegistration | None,
+        master: MasterAddress | None,
+        deadline: Deadline,
+        after: Tasks,
+    ) -> None:
+        await after.wait(deadline)
+        try:
+            await self._register(past, master, deadline)
+            while self._tell_node:
+                self._react()
+                await self._control.advance()
+        except LeaseGoneError:
+            self._lose(Input.PLACE_LOST)
+        except EvictedError as error:
+            self._lose(Input.EVICTION, error)
+        except RendezvousError as error:
+            self._lose(Input.ERROR, error)
+
+    async def _register(
+        self, past: PastRegistration | None, master: MasterAddress | None, deadline: Deadline
+    ) -> None:
+        job, lease, settings = self._job, self._lease, self._config.settings
+        await lease.grant(job.connection, deadline)
+        self._granted = True
+        self._tasks.start(keep_alive(job.connection, lease.id, lease.ttl, self._control.doubt))
+        self._route = (
+            await job.connection.local_address()
+        )  # Only now is etcd's name sure to resolve.
+        address = self._lifeline.listen(self._route)
+        self._me = evolve(self._me, lifeline=address, master=self._address_of(master))
+        check_fits_roster(self._me.roster_entry, settings)
+        await self._control.watching(deadline)
+        self._control.take(await Admission(job, settings, self._me, past, deadline).run())
+        run = self._control.run
+        self.as_past = PastRegistration(lease.id, run.create_revision if run else 0)
+        self._tell(Input.ADMITTED)
+
+    async def _write_gave_up(self, round: RoundState, deadline: Deadline) -> None:
+        rejoining = put(self._key, self._me, self._lease.id)
+        try:
+            reply = await self._job.connection.txn(round.fence, [rejoining], deadline=deadline)
+        except RendezvousError as error:
+            if round is self.round:  # Or else the write has landed, and the next round has come.
+                self._tell(Input.ERROR, error)
+            return
+        if not reply.succeeded:
+            self._control.doubt()
+        if round is self.round:
+            self._tell(Input.GAVE_UP)
+
+    async def _write_departure(
+        self, working: RoundState | None, in_good_order: bool, deadline: Deadline
+    ) -> None:
+        """If etcd is out of reach, the lifeline or the lease tells the others."""
+        revoked = False
+        try:
+            if self._granted:
+                mark = Departure("left", self._lease.id, working.token if working else 0)
+                # A member's mark lasts for its round. Anyone else's only informs those who watch.
+                mark_lease = working.lease if working else self._lease.id
+                await self._job.depart(
+                    self._me, mark if in_good_order else None, mark_lease, deadline
+                )
+                revoked = True
+        except RendezvousError as error:
+            log.warning(
+                "%s: %r left, and its lease will lapse: %s", self._job, self._me.node_id, error
+            )
+        finally:
+            self._lifeline.close(farewell=revoked)
+
+    # What it makes of the job's keys
+
+    @property
+    def _works(self) -> bool:
+        """Whether it has a round that it has not given up."""
+        return self.round is not None and self.round.token > self._me.gave_up
+
+    def _react(self) -> None:
+        control, run = self._control, self._control.run
+        assert self.as_past
+        if not (control.registered and run and run.create_revision == self.as_past.run):
+            self._lose(Input.PLACE_LOST)
+            return
+        latest = control.latest_round()
+        self._election.update(self._me, control.keys, latest and latest.record)
+        if latest:
+            self._note_round(*latest)
+        if self._job.keys.finished in control.keys:
+            self._note_finish()
+
+    def _note_round(self, key: KeyValue, record: Round, changes: Changes) -> None:
+        token = changes.token
+        if self.round and self.round.token != token and not self.round.over:
+            self.round.log_losses(record.lost if record.number == self.round.number + 1 else ())
+            self._round_has_passed(self.round)
+        if self._lease.id not in record.ranks:
+            self._tell(Input.PASSED_OVER if changes.state == "current" else Input.NEEDED)
+            return
+        if not self._works and token > self._me.gave_up:
+            self.round = RoundState(self._job, self._me, record, key, self._round_has_passed)
+            self._tell(Input.RANKED)
+        if self.round and self.round.token == token:
+            self.round.follow(changes)
+
+    def _round_has_passed(self, round: RoundState) -> None:
+        """Unless the node had given that round up, the node is out."""
+        out = round is self.round and self._works
+        if out:
+            self._control.doubt()
+        round.advance_by_self("over", "evicted" if out else "rejoined")
+
+    def _note_finish(self) -> None:
+        if self.round:
+            self.round.advance(Cause("outdated", "finished"))
+        self._tell(Input.RUN_FINISHED, finished_error(self._job))
+
+    def _lose(self, input: Input, error: RendezvousError | None = None) -> None:
+        if self.as_past:
+            cause = error or "its lease lapsed, it was left out as a straggler, or the run has gone"
+            # Before any round, a run can go with its first node, and the others just start another.
+            level = logging.WARNING if self._control.has_seen_a_round or error else logging.INFO
+            log.log(level, "%s: %r has lost its place: %s", self._job, self._me.node_id, cause)
+        self._tell(input, error)
+
+    def _fail(self, bug: BaseException) -> None:
+        error = RendezvousError(
+            f"node {self._me.node_id!r} has given up its place in {self._job}, because one of "
+            f"asyncrdzv's background tasks raised {bug!r}; please report this as a bug, and call "
+            "join() to come back"
+        )
+        error.__cause__ = bug
+        log.error("%s", error, exc_info=bug)
+        self._tell(Input.BUG, error)
+
+    def _tell(self, input: Input, error: RendezvousError | None = None) -> None:
+        if self._tell_node:
+            self._tell_node(input, error)
+
+    def _end(self) -> None:
+        self._tell_node = None
+        self._tasks.cancel()
+        self._control.close()
+        self._lifeline.stop_watching()
+
+    def _address_of(self, master: MasterAddress | None) -> str:
+        return f"{master.host or self._route or self._config.host}:{master.port}" if master else ""

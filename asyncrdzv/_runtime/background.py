@@ -1,0 +1,184 @@
+"""The one background event loop, which does all of the process's I/O, and the bridge to it."""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import anyio
+
+from asyncrdzv._runtime.logs import LogRelay
+from asyncrdzv._runtime.tasks import Task, Tasks, Work
+from asyncrdzv._runtime.time import Deadline
+from asyncrdzv.errors import RendezvousError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_EXIT_SECONDS = 2.0
+
+
+class _Caller(threading.local):
+    """What is known of the thread that calls the bridge."""
+
+    is_the_loop = False
+    #: It is inside a blocking twin, where `call` has no event loop to wait in.
+    blocks = False
+
+
+class Bridge:
+    """Runs coroutines on the background loop, for callers on any thread or event loop.
+
+    Only asyncrdzv's own code runs there, so nothing that a user does can cost a lease. That means
+    that a caller checks and converts a user's arguments before it hands anything over.
+    """
+
+    def __init__(self) -> None:
+        #: The callers' work, and the task groups of all nodes and connections.
+        self.tasks = Tasks(None)
+        #: What to close when the interpreter exits: first etcd's users, then its connections.
+        self.users: set[Callable[[], Work[None]]] = set()
+        self.connections: set[Callable[[], Work[None]]] = set()
+        #: What to end last of all, with or without a loop: the etcd servers of this process.
+        self.servers: set[Callable[[], None]] = set()
+        self._caller = _Caller()
+        self._starting = threading.RLock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._exiting = asyncio.Event()
+        #: Why no more work is taken.
+        self._unusable: str | None = None
+
+    @property
+    def exiting(self) -> bool:
+        return self._exiting.is_set()
+
+    def submit(self, work: Work[T]) -> concurrent.futures.Future[T]:
+        """Start `work`, from any thread. Cancelling the future cancels it."""
+        if self._unusable:
+            work.close()
+            raise RendezvousError(self._unusable)
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+        (self._loop or self._start()).call_soon_threadsafe(self._begin, work, outcome)
+        return outcome
+
+    async def call(self, work: Work[T]) -> T:
+        """Await `work` from any loop. Cancelling the caller cancels it."""
+        if self._caller.is_the_loop:
+            return await work
+        if self._caller.blocks:
+            return self.block(work)
+        return await _interruptible(asyncio.wrap_future(self.submit(work)))
+
+    def block(self, work: Work[T]) -> T:
+        """Block this thread until `work` ends. An interrupt cancels it."""
+        outcome = self.submit(work)
+        try:
+            return outcome.result()
+        except concurrent.futures.CancelledError:
+            raise SystemExit from None  # Only a daemon thread still waits when the loop ends.
+        finally:
+            outcome.cancel()
+            del outcome  # An error's traceback holds this frame, which must not hold the error.
+
+    def drive(self, steps: Work[T]) -> T:
+        """Run a coroutine that awaits nothing but `call` on this thread, with no event loop."""
+        before, self._caller.blocks = self._caller.blocks, True
+        try:
+            steps.send(None)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        finally:
+            self._caller.blocks = before
+        raise AssertionError("a method with a blocking twin may await only the bridge")
+
+    def soon(self, cleanup: Callable[[], Work[None]]) -> None:
+        """Start `cleanup` without waiting. Safe in a finalizer; idle after a fork or at exit."""
+        if self._loop and not self._unusable:
+            self._loop.call_soon_threadsafe(lambda: self.tasks.start(cleanup()))
+
+    def stop(self) -> None:
+        """Close everything, since the interpreter exits."""
+        try:
+            if self._loop and not self._unusable:
+                self._unusable = "asyncrdzv has shut down, because the interpreter is exiting"
+                self._loop.call_soon_threadsafe(self._exiting.set)
+                with contextlib.suppress(KeyboardInterrupt):
+                    self._thread.join()
+                    self._logs.close(_EXIT_SECONDS)
+        finally:
+            for stop in list(self.servers):
+                stop()
+
+    def note_fork(self) -> None:
+        if self._loop:
+            self._unusable = (
+                "this process was forked from one that uses asyncrdzv, and gRPC does not survive a "
+                "fork; start it with multiprocessing's 'spawn' method"
+            )
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            if self._loop is None:
+                loop = asyncio.SelectorEventLoop()
+                self._thread = threading.Thread(
+                    target=self._run, args=[loop], name="asyncrdzv", daemon=True
+                )
+                self._logs = LogRelay(self._thread)
+                self._thread.start()
+                self._loop = loop
+            return self._loop
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._caller.is_the_loop = True
+        with contextlib.closing(loop):
+            loop.run_until_complete(self._serve())
+
+    async def _serve(self) -> None:
+        self.tasks.start(anyio.sleep_forever())  # Keeps the group open between calls.
+        await self._exiting.wait()
+        for closers in (self.users, self.connections):
+            closing = Tasks(self.tasks, on_failure=lambda error: None)
+            for close in list(closers):
+                closing.start(close())
+            await closing.wait(Deadline(_EXIT_SECONDS))
+            self.tasks.abort()
+            await self.tasks.wait(Deadline(_EXIT_SECONDS))
+
+    def _begin(self, work: Work[T], outcome: concurrent.futures.Future[T]) -> None:
+        task = self.tasks.start(work, outcome)
+        outcome.add_done_callback(functools.partial(self._pass_on_cancel, task))
+
+    def _pass_on_cancel(self, task: Task, outcome: concurrent.futures.Future[Any]) -> None:
+        if outcome.cancelled() and self._loop:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, at exit.
+                self._loop.call_soon_threadsafe(task.cancel)
+
+
+def _interruptible(future: asyncio.Future[T]) -> asyncio.Future[T]:
+    """A notebook's kernel acts on an interrupt only when its loop wakes for some other reason."""
+    if "ipykernel" in sys.modules and not future.done():
+        future.get_loop().call_later(0.2, _interruptible, future)
+    return future
+
+
+def blocking(method: Callable[Concatenate[Any, P], Work[T]]) -> Callable[Concatenate[Any, P], T]:
+    """The twin of a facade's coroutine method, for a class with the same kind of handle."""
+
+    @functools.wraps(method)
+    def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return bridge.drive(method(self, *args, **kwargs))
+
+    return twin
+
+
+bridge = Bridge()
+# Exit handlers run last in, first out, so those of whoever imported us can still use the bridge.
+atexit.register(bridge.stop)
+os.register_at_fork(after_in_child=bridge.note_fork)
