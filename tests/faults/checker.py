@@ -1,17 +1,17 @@
-"""Finds violations in a history: the records of worker.py and the harness, all on one clock."""
+"""Finds violations in a history: the records of the nodes and the harness, all on one clock."""
 
 import itertools
 import math
 from collections import defaultdict
 from types import SimpleNamespace
 
+#: Sums over another number of ranks round differently.
+ROUNDING = 1e-9
+
 
 def violations(history, min_nodes, max_nodes):
     history = sorted(history, key=lambda record: record["time"])
-    of = defaultdict(list)
-    for record in history:
-        of[record["op"]].append(SimpleNamespace(**record))
-    adds = list(_adds(history))
+    of, adds = _by_op(history), list(_adds(history))
     return [
         *(f"crash: {each.node} exited by itself" for each in of["crash"]),
         *(f"agreement: {each}" for each in _agreement(of["round"], min_nodes, max_nodes)),
@@ -19,7 +19,41 @@ def violations(history, min_nodes, max_nodes):
         *(f"stable ranks: {each}" for each in _stable_ranks(of["round"])),
         *(f"exact counters: {each}" for each in _counters(adds)),
         *(f"progress: {each}" for each in _progress(of, adds, max_nodes)),
+        *(f"healthy nodes: {each}" for each in _dropped(_by_token(of["round"]), of["harm"])),
     ]
+
+
+def training_violations(history, undisturbed):
+    """For a history of training.py, whose last weights should be `undisturbed`."""
+    of = _by_op(history)
+    # Tokens go back when etcd is restored, so here the order is that of time.
+    rounds = list(_firsts(of["round"], lambda each: (each.token, str(each.roster))))
+    return [
+        *(f"crash: {each.node} raised {each.text}" for each in of["raised"]),
+        *(f"progress: {each.text}" for each in of["stuck"]),
+        *(f"healthy nodes: {each}" for each in _dropped(rounds, of["harm"])),
+        *(f"state: {each}" for each in _lost_steps(rounds, of["step"])),
+        *(f"weights: {each}" for each in _weights(of["done"], undisturbed)),
+    ]
+
+
+def _by_op(history):
+    of = defaultdict(list)
+    for record in sorted(history, key=lambda record: record["time"]):
+        of[record["op"]].append(SimpleNamespace(**record))
+    return of
+
+
+def _firsts(records, key):
+    firsts = {}
+    for each in records:
+        firsts.setdefault(key(each), each)
+    return firsts.values()
+
+
+def _by_token(rounds):
+    """The first record of each round."""
+    return sorted(_firsts(rounds, lambda each: each.token), key=lambda each: each.token)
 
 
 def _adds(history):
@@ -79,8 +113,7 @@ def _one_world(of, adds):
 
 
 def _stable_ranks(rounds):
-    by_token = {each.token: each for each in rounds}
-    for old, new in itertools.pairwise(by_token[token] for token in sorted(by_token)):
+    for old, new in itertools.pairwise(_by_token(rounds)):
         survivors = [seat for seat in old.roster if seat in new.roster]
         if new.number != old.number + 1 or not survivors:
             continue
@@ -92,6 +125,33 @@ def _stable_ranks(rounds):
                 yield f"{seat[0]} moved from {before} to {after} in round {new.token}"
             if before != after == 0 and old.roster[0] in survivors:
                 yield f"{seat[0]} took rank 0 from a survivor in round {new.token}"
+
+
+def _dropped(rounds, harms):
+    """A seat may go only if a "harm" names its node, and lasts into the time of its last round."""
+    for old, new in itertools.pairwise(rounds):
+        begin, end = sorted([old.time, new.time])
+        harmed = {node for h in harms if h.time <= end and begin <= h.until for node in h.nodes}
+        for node, _ in (seat for seat in old.roster if seat not in new.roster):
+            if node not in harmed:
+                yield f"{node} was dropped after round {old.token}, though no fault had hit it"
+
+
+def _lost_steps(rounds, steps):
+    """A job that starts over ends with the right weights too. One commit may die with a rank."""
+    for each in rounds:
+        made = max((step.step for step in steps if step.time < each.time), default=0)
+        if each.step < made - 1:
+            yield f"round {each.token} went back from step {made} to {each.step}"
+
+
+def _weights(ends, undisturbed):
+    if not ends:
+        yield "no node came to the end"
+    for each in ends:
+        errors = [abs(a - b) for a, b in zip(each.weights, undisturbed, strict=True)]
+        if not all(error <= ROUNDING for error in errors):
+            yield f"those of {each.node} are off by {max(errors):.2g}"
 
 
 def _counters(adds):

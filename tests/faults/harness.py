@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import math
 import random
 import signal
 import sys
@@ -33,6 +34,8 @@ DECK = {
     "restart_cluster": 1,
 }
 RECOVERY_SECONDS = 90
+#: For so long after its end, a fault may still cost a node its place.
+AFTERMATH = TTL + OPTIONS["straggler_timeout"]
 
 
 class Harness:
@@ -40,7 +43,7 @@ class Harness:
         self.etcd, self.proxies, self.group = etcd, proxies, group
         self.rng = random.Random(seed)
         self.history = []
-        self.names = (f"n{index}" for index in itertools.count())
+        self.named = []
         #: The processes that have started up and are not paused, by name.
         self.nodes = {}
         self.processes = set()
@@ -50,6 +53,14 @@ class Harness:
     def record(self, op, **fields):
         self.history.append({"op": op, "time": time.monotonic(), **fields})
 
+    @contextlib.contextmanager
+    def harming(self, names=None):
+        """Tell the checker that the block may cost these nodes their place, or else any node."""
+        begin = time.monotonic()
+        yield
+        names = self.named if names is None else names  # That list goes on growing.
+        self.record("harm", time=begin, until=time.monotonic() + AFTERMATH, nodes=names)
+
     async def until(self, holds):
         async with self.news:
             await self.news.wait_for(holds)
@@ -58,14 +69,17 @@ class Harness:
         async with self.news:
             self.news.notify_all()
 
-    async def start_node(self):
-        name, url = next(self.names), ",".join(proxy.address for proxy in self.proxies)
-        # Some nodes have no lifeline, so that deaths are found both ways.
-        options = json.dumps(OPTIONS | {"lifeline": int(name[1:]) % 4 != 3})
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, Path(__file__).with_name("worker.py"), url, name, options),
-            stdout=asyncio.subprocess.PIPE,
+    async def spawn(self, name, command, options):
+        return await asyncio.create_subprocess_exec(
+            *command, json.dumps(options), stdout=asyncio.subprocess.PIPE
         )
+
+    async def start_node(self):
+        name, url = f"n{len(self.named)}", ",".join(proxy.address for proxy in self.proxies)
+        self.named.append(name)
+        command = [sys.executable, Path(__file__).with_name("worker.py"), url, name]
+        # Some nodes have no lifeline, so that deaths are found both ways.
+        process = await self.spawn(name, command, OPTIONS | {"lifeline": len(self.named) % 4 != 0})
         self.processes.add(process)
         await process.stdout.readline()
         self.nodes[name] = process
@@ -89,29 +103,40 @@ class Harness:
     async def borrow_node(self, rng):
         name, process = await self.take_node(rng)
         with contextlib.suppress(ProcessLookupError):
-            yield process
+            yield name, process
         self.nodes[name] = process
         await self.notify()
+
+    @contextlib.asynccontextmanager
+    async def breaking_etcd(self):
+        """In the middle of a regroup, that can make a straggler of any node."""
+        async with self.etcd_is_whole:
+            with self.harming():
+                yield
 
     async def leader(self):
         found = await asyncio.to_thread(lambda: list(filter(leads, self.etcd.members)))
         return (found or self.etcd.members)[0]
 
     async def kill_node(self, rng):
-        _, process = await self.take_node(rng)
+        name, process = await self.take_node(rng)
+        self.record("harm", until=math.inf, nodes=[name])
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await self.start_node()
 
     async def pause_node(self, rng):
-        async with self.borrow_node(rng) as process:
-            process.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(rng.choice([0.2, 1, TTL + 1]))
-            process.send_signal(signal.SIGCONT)
+        async with self.borrow_node(rng) as (name, process):
+            seconds = rng.choice([0.2, 1, TTL + 1])
+            with self.harming([name] if seconds >= 1 else []):
+                process.send_signal(signal.SIGSTOP)
+                await asyncio.sleep(seconds)
+                process.send_signal(signal.SIGCONT)
 
     async def cancel_join(self, rng):
-        async with self.borrow_node(rng) as process:
-            process.send_signal(signal.SIGUSR1)
+        async with self.borrow_node(rng) as (name, process):
+            with self.harming([name]):
+                process.send_signal(signal.SIGUSR1)
 
     async def compact(self, rng):
         async with self.etcd_is_whole:
@@ -122,10 +147,11 @@ class Harness:
         rng.choice(self.proxies).cut()
 
     async def stall(self, rng):
-        proxy = rng.choice(self.proxies)
-        proxy.hold()
-        await asyncio.sleep(rng.choice([0.2, 1, TTL]))
-        proxy.release()
+        proxy, seconds = rng.choice(self.proxies), rng.choice([0.2, 1, TTL])
+        with self.harming(None if seconds == TTL else []):
+            proxy.hold()
+            await asyncio.sleep(seconds)
+            proxy.release()
 
     async def lose_reply(self, rng):
         """Cut between a write and its reply: a store's, a member's or a commit's."""
@@ -139,21 +165,21 @@ class Harness:
             proxy.release() if wait.cancel() else proxy.cut()
 
     async def kill_leader(self, rng):
-        async with self.etcd_is_whole:
+        async with self.breaking_etcd():
             leader = await self.leader()
             leader.kill()
             await asyncio.sleep(rng.uniform(0, 2))
             await asyncio.to_thread(leader.restart)
 
     async def pause_leader(self, rng):
-        async with self.etcd_is_whole:
+        async with self.breaking_etcd():
             leader = await self.leader()
             leader.pause()
             await asyncio.sleep(rng.choice([1.5, TTL + 1]))
             leader.resume()
 
     async def restart_cluster(self, rng):
-        async with self.etcd_is_whole:
+        async with self.breaking_etcd():
             for member in self.etcd.members:
                 member.kill()
             await asyncio.gather(*(asyncio.to_thread(m.restart) for m in self.etcd.members))
@@ -186,21 +212,21 @@ class Harness:
             await asyncio.wait_for(self.until(recovered), RECOVERY_SECONDS)
 
 
-def schedule(seed, count):
-    rng, deck = random.Random(seed), list(Counter(DECK).elements())
+def schedule(seed, count, deck):
+    rng, deck = random.Random(seed), list(Counter(deck).elements())
     decks = (rng.sample(deck, len(deck)) for _ in itertools.count())
     return itertools.islice(itertools.chain.from_iterable(decks), count)
 
 
-async def run(seed, count):
-    """Returns the history, and the violations in it."""
+async def run(seed, count, make=Harness, deck=DECK, address="127.0.0.1"):
+    """Returns the history, and the violations in it. The nodes find etcd at `address`."""
     async with LocalEtcd(members=3) as etcd, contextlib.AsyncExitStack() as stack:
-        proxies = [await stack.enter_async_context(Proxy(each.url)) for each in etcd.members]
+        proxies = [await stack.enter_async_context(Proxy(m.url, address)) for m in etcd.members]
         async with asyncio.TaskGroup() as group:
-            harness = Harness(etcd, proxies, group, seed)
+            harness = make(etcd, proxies, group, seed)
             try:
                 await asyncio.gather(*(harness.start_node() for _ in range(NODES)))
-                await harness.inject(schedule(seed, count))
+                await harness.inject(schedule(seed, count, deck))
                 await harness.await_recovery()
             finally:
                 for process in harness.processes:

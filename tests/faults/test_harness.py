@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from tests.faults import footprint, harness
-from tests.faults.checker import violations
+from tests.faults.checker import training_violations, violations
 
 A, B, C, D = ["a", 1], ["b", 2], ["c", 3], ["d", 4]
 
@@ -34,8 +34,9 @@ def good_history():
         *add("b", 20, 1),
         *add("c", 20, 2),
         *add("d", 20, 3),
+        {"op": "harm", "nodes": ["a"], "time": 6.5, "until": 7},  # 21
     ]
-    return [copy.deepcopy(record) | {"time": time} for time, record in enumerate(records)]
+    return [{"time": time} | copy.deepcopy(record) for time, record in enumerate(records)]
 
 
 def regroup_as(roster):
@@ -65,6 +66,10 @@ def test_the_checker_accepts_a_good_history():
         ({20: {"total": None}}, "progress: no full round"),
         ({14: {"op": "fault"}}, "progress: the faults never stopped"),
         ({10: {"op": "crash"}}, "crash: d"),
+        ({21: {"nodes": ["b"]}}, "healthy nodes: a was dropped after round 10"),
+        ({21: {"time": -2, "until": -1}}, "healthy nodes: a was dropped"),
+        ({21: {"time": 12, "until": 13}}, "healthy nodes: a was dropped"),
+        (regroup_as([C, ["b", 5], D]), "healthy nodes: b was dropped"),
     ],
 )
 def test_the_checker_finds_each_violation(edits, found):
@@ -72,6 +77,40 @@ def test_the_checker_finds_each_violation(edits, found):
     for index, edit in edits.items():
         history[index] |= edit
     assert any(each.startswith(found) for each in violations(history, 2, 3))
+
+
+def good_training():
+    """Two nodes; a dies after a commit that b has not kept."""
+    records = [
+        round("a", 10, [A, B]) | {"step": 0},
+        {"op": "step", "node": "a", "step": 7},
+        {"op": "harm", "nodes": ["a"], "until": 3},
+        round("b", 20, [B]) | {"step": 6},
+        {"op": "done", "node": "b", "weights": [1.0, 2.0]},
+    ]
+    return [record | {"time": time} for time, record in enumerate(records)]
+
+
+def test_the_checker_accepts_good_training():
+    assert training_violations(good_training(), [1.0, 2.0 + 1e-12]) == []
+
+
+@pytest.mark.parametrize(
+    ("index", "edit", "found"),
+    [
+        (2, {"nodes": []}, "healthy nodes: a was dropped"),
+        (3, {"step": 5}, "state: round 20 went back from step 7 to 5"),
+        (4, {"weights": [1.0, 2.000001]}, "weights: those of b are off by 1e-06"),
+        (4, {"weights": [float("nan"), 2.0]}, "weights: those of b are off"),
+        (4, {"op": "join"}, "weights: no node came to the end"),
+        (1, {"op": "raised", "text": "an error"}, "crash: a raised an error"),
+        (1, {"op": "stuck", "text": "no steps"}, "progress: no steps"),
+    ],
+)
+def test_the_checker_finds_each_violation_in_training(index, edit, found):
+    history = good_training()
+    history[index] |= edit
+    assert any(each.startswith(found) for each in training_violations(history, [1.0, 2.0]))
 
 
 async def test_one_deck_of_faults_breaks_no_rule():
