@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from tests.hosts.crew import Crew
+from tests.hosts.journal import Journal
 from tests.hosts.namespace import obstacle
 from tests.hosts.site import Site
 
@@ -23,3 +25,13 @@ def make_site():
 @pytest.fixture
 def site(make_site):
     return make_site()
+
+
+@pytest.fixture
+def crew_on(tmp_path):
+    return lambda site: Crew(site, Journal(tmp_path / "journal"))
+
+
+@pytest.fixture
+def crew(crew_on, site):
+    return crew_on(site)

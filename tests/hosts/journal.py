@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,14 +32,14 @@ class Journal:
         logger.addHandler(Handler())
         logger.setLevel(logging.INFO)
 
-    def read(self, kind=None, since=0, containing="", **facts):
-        """The entries that have these facts, and a `text` `containing` that."""
+    def read(self, kind=None, since=0, matching="", **facts):
+        """The entries that have these facts, and a `text` `matching` that pattern."""
         facts |= {"kind": kind} if kind else {}
         return [
             SimpleNamespace(**entry)
             for entry in map(json.loads, self.path.read_text().split("\n")[:-1])
             if entry["time"] > since
-            and containing in entry.get("text", "")
+            and re.search(matching, entry.get("text", ""))
             and all(entry.get(name) == value for name, value in facts.items())
         ]
 

@@ -21,7 +21,7 @@ set -e
 trap '' HUP INT QUIT TERM
 echo "$1" > /proc/sys/kernel/hostname
 mount -t sysfs sysfs /sys
-if [ -e /etc/nsswitch.conf ]; then
+if [ -e /etc/nsswitch.conf ] && ! grep -qx 'hosts: files' /etc/nsswitch.conf; then
     switch=$(mktemp)
     { grep -v '^hosts:' /etc/nsswitch.conf || true; echo 'hosts: files'; } > "$switch"
     mount --bind "$switch" /etc/nsswitch.conf
@@ -34,9 +34,10 @@ set +e
 read -r _
 for _ in 1 2; do
     for process in /proc/[0-9]*; do
-        if [ "$process" != /proc/$$ ] && [ "$process/ns/net" -ef /proc/$$/ns/net ]; then
-            kill -s KILL "${process#/proc/}"
-        fi
+        case "${process#/proc/}" in
+            $$ | $PPID) ;;
+            *) [ "$process/ns/net" -ef /proc/$$/ns/net ] && kill -s KILL "${process#/proc/}" ;;
+        esac
     done
 done
 """

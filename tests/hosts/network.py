@@ -7,11 +7,12 @@ a host learns of them as a real one does: by silence.
 import contextlib
 import itertools
 import uuid
+from ipaddress import ip_network
 
 from tests.hosts.namespace import Namespace
 
 #: By `ipv6`: etcd's network and the peers' own, from the ranges reserved for tests and examples.
-_PREFIXES = {False: ("198.18.0.", "198.18.1."), True: ("2001:db8::", "2001:db8:1::")}
+_SUBNETS = {False: ("198.18.0.0/16", "198.19.0.0/16"), True: ("2001:db8::/64", "2001:db8:1::/64")}
 _BETWEEN_PEERS = 'iifname != "etcd-0" oifname != "etcd-0"'
 
 
@@ -46,21 +47,21 @@ class Network:
     """A switch with `etcd_host` on it, to which `host()` adds more.
 
     With `ipv6` there is no IPv4 but loopback. With `split`, hosts reach only etcd over `eth0`, and
-    each other over `eth1`.
+    each other over `eth1`. With `double`, they reach each other over both.
     """
 
-    def __init__(self, *, ipv6=False, split=False):
-        self._ipv6, self._split = ipv6, split
-        self._prefixes = _PREFIXES[ipv6][: 1 + split]
-        self._numbers, self._tables = itertools.count(2), itertools.count()
+    def __init__(self, *, ipv6=False, split=False, double=False):
+        self._split = split
+        self._subnets = list(map(ip_network, _SUBNETS[ipv6][: 2 if split or double else 1]))
+        self._numbers, self._tables = itertools.count(101), itertools.count()
         self._suffix = uuid.uuid4().hex[:8]
 
     def __enter__(self):
         with contextlib.ExitStack() as self._stack:
             self._switch = self._stack.enter_context(contextlib.closing(Namespace("switch")))
-            for index in range(len(self._prefixes)):
+            for index in range(len(self._subnets)):
                 _ip(self._switch, f"link add net{index} up type bridge mcast_snooping 0")
-            self.etcd_host = self._attach("etcd", None, "etcd", [f"{self._prefixes[0]}1"])
+            self.etcd_host = self._attach("etcd", None, "etcd", [str(self._subnets[0][1])])
             self._stack = self._stack.pop_all()
         return self
 
@@ -70,7 +71,7 @@ class Network:
     def host(self, name, *, named_by_address=False):
         """A new host. Its host name begins with `name` and does not resolve, unless asked to."""
         number = next(self._numbers)
-        addresses = [f"{prefix}{number}" for prefix in self._prefixes]
+        addresses = [str(subnet[number]) for subnet in self._subnets]
         hostname = addresses[-1] if named_by_address else None
         return self._attach(name, hostname, f"host{number}", addresses)
 
@@ -131,7 +132,7 @@ class Network:
     def _attach(self, name, hostname, label, addresses):
         host = Host(name, hostname or f"{name}-{self._suffix}", label, addresses)
         self._stack.callback(host.close)
-        length = "64 nodad" if self._ipv6 else "24"
+        length = self._subnets[0].prefixlen
         for index, (port, address) in enumerate(zip(host.ports, addresses, strict=True)):
             cable = f"type veth peer name eth{index} netns {host.pid}"
             _ip(self._switch, f"link add {port} up {cable}")

@@ -1,6 +1,7 @@
 """A network with etcd on it, and torch processes on its hosts."""
 
 import contextlib
+import os
 
 from asyncrdzv._local import custom_etcd
 from tests.hosts.namespace import enter
@@ -14,11 +15,15 @@ class Site(Network):
     Restart a member of `etcd` with `site.etcd_host.call(member.restart)`.
     """
 
+    def __init__(self, etcd_options=None, **layout):
+        super().__init__(**layout)
+        self._etcd_options = etcd_options or {}
+
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             stack.push(super().__exit__)
             super().__enter__()
-            self.etcd = custom_etcd(host=self.etcd_host.address)
+            self.etcd = custom_etcd(host=self.etcd_host.address, **self._etcd_options)
             stack.callback(self.etcd.stop)
             self.url = self.etcd_host.call(self.etcd.start).url
             self._start = stack.enter_context(starter())
@@ -35,4 +40,5 @@ class Site(Network):
 
 def _on_host(pipe, pid, main, args, kwargs):
     enter(pid)
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)  # It names an interface of the real machine.
     return main(pipe, *args, **kwargs)
