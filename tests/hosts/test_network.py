@@ -38,7 +38,8 @@ def connects(source, server, timeout):
 
 def reaches(source, target, address=None):
     with listen(target, address) as server:
-        return connects(source, server, 30)
+        # An ARP request that was lost in the last fault can still fail one attempt.
+        return eventually(lambda: connects(source, server, 30))
 
 
 def blocked(source, target, address=None):
