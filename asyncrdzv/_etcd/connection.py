@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import random
 import re
 import socket
@@ -51,6 +52,11 @@ class Connection:
         self.cluster = cluster
         #: Its watches, and the requests that outlast their callers.
         self.tasks = Tasks(bridge.tasks)
+        #: How often etcd has gone back in time, as it does when it is restored from a snapshot.
+        self.rollbacks = 0
+        #: When a try last failed, by `time.monotonic`.
+        self.last_setback = -math.inf
+        self._revision = 0
         # Nodes spread over the members.
         order = random.Random().sample(cluster.endpoints, len(cluster.endpoints))
         self._endpoints = itertools.cycle(order)
@@ -88,7 +94,14 @@ class Connection:
                 request.ClearField("failure")
                 request.MergeFrom(rpc.TxnRequest(failure=on_doubt()))
 
-        return Reply(await self.unary(lambda link: link.kv.Txn, request, deadline, doubt))
+        known, rollbacks = self._revision, self.rollbacks
+        reply = Reply(await self.unary(lambda link: link.kv.Txn, request, deadline, doubt))
+        # etcd answers a transaction without operations from one member's copy, which may lag.
+        if rollbacks == self.rollbacks and request.success:
+            went_back = reply.revision < known
+            self._revision = reply.revision if went_back else max(self._revision, reply.revision)
+            self.rollbacks += went_back
+        return reply
 
     async def read(self, *gets: Op, deadline: Deadline) -> Reply:
         return await self.txn((), gets, deadline=deadline)
@@ -226,6 +239,7 @@ class Connection:
 
     async def _note_failure(self, link: Link, setback: Setback) -> None:
         """Move on to the next member, unless another caller has."""
+        self.last_setback = time.monotonic()
         if link is self._link and not isinstance(setback, Busy):
             if not self._failures:
                 self._down_since = time.monotonic()

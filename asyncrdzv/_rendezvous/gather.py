@@ -31,6 +31,10 @@ class Gathers:
     async def barrier(self, name: str, deadline: Deadline) -> None:
         await self._meet("barrier", name, None, deadline)
 
+    async def barrier_with_notes(self, name: str, note: bytes, deadline: Deadline) -> list[bytes]:
+        """Every rank's note, which is empty for a rank that called plain `barrier`."""
+        return await self._meet("barrier", name, note, deadline)
+
     async def all_gather(self, name: str, value: bytes, deadline: Deadline) -> list[bytes]:
         return await self._meet("all_gather", name, value, deadline)
 
