@@ -49,7 +49,7 @@ def watched_by(count):
             enough.set()
 
     async def observe():
-        listener._loop.add_reader(listener._socket.fileno(), lambda: (listener._accept(), check()))
+        listener._acceptor._on_call = lambda *call: (listener._greet(*call), check())
         check()
 
     bridge.block(observe())

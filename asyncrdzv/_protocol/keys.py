@@ -77,6 +77,9 @@ class JobKeys:
     def member(self, node_id: str) -> bytes:
         return self.members + escape_id(node_id)
 
+    def challenge(self, registration: int) -> bytes:
+        return self.control + b"challenge/%x" % registration
+
     def evicted(self, registration: int) -> bytes:
         return self.evictions + b"%x" % registration
 

@@ -39,6 +39,10 @@ class Phase(Enum):
     REJOINING = auto()
     #: It lost its place while it worked. The next `join()` brings it back as a newcomer.
     LOST = auto()
+    #: It could not connect to its peers, and has left so that they can go on.
+    CUT_OFF = auto()
+    #: It tests those connections from outside the job. Like a spare, it has no `join_timeout`.
+    PROBING = auto()
     #: The run has finished. It stays registered, so that its round's store works until it leaves.
     FINISHED = auto()
     #: The run has finished, and it is no longer in it. Only after `leave()` can it join another.
@@ -66,9 +70,13 @@ class Input(Enum):
     PASSED_OVER = auto()
     #: The latest round has no rank for it, and must regroup.
     NEEDED = auto()
+    #: The test before a process group has shown that it cannot train with the others.
+    ISOLATED = auto()
+    #: It can connect to them again, or they have gone.
+    HEALED = auto()
     #: Somebody has called `finish()`.
     RUN_FINISHED = auto()
-    #: Its lease has lapsed, it was left out as a straggler, or the run has gone.
+    #: Its lease has lapsed, it was left out as silent or as a straggler, or the run has gone.
     PLACE_LOST = auto()
     EVICTION = auto()
     #: An error for the user: a timeout, other settings than the job's, or a damaged record.
@@ -86,6 +94,8 @@ class Action(Enum):
     WITHDRAW = auto()
     #: End the registration by revoking its lease, which the others take for a death.
     DROP_LEASE = auto()
+    #: Begin to wait for `HEALED`.
+    PROBE = auto()
     #: Answer `join()` with the round.
     RETURN_ROUND = auto()
     #: Answer the user's call with the error that the last such input brought.
@@ -107,9 +117,13 @@ _P, _I, _A = Phase, Input, Action
 _BETWEEN_ROUNDS = {_P.GIVING_UP, _P.REJOINING}
 _WITHOUT_A_ROUND = {_P.WAITING, _P.SPARE}
 _WITH_A_MEMBERSHIP = {_P.WORKING, _P.FINISHED}
+#: It is in `join()`, and has a registration.
+_ASKING = {_P.REGISTERING, *_WITHOUT_A_ROUND, *_BETWEEN_ROUNDS}
 
-IN_JOIN = frozenset({_P.REGISTERING, *_WITHOUT_A_ROUND, *_BETWEEN_ROUNDS})
-REGISTERED = IN_JOIN | _WITH_A_MEMBERSHIP
+IN_JOIN = frozenset({*_ASKING, _P.PROBING})
+REGISTERED = frozenset(_ASKING | _WITH_A_MEMBERSHIP)
+#: It has nothing to do with the run any more. If it joins again, that is as a stranger.
+GONE = frozenset({_P.OUTSIDE, _P.DISMISSED, _P.FAILED, _P.CRASHED, _P.EVICTED})
 #: It waits for other nodes, and `join_timeout` runs. A request to etcd has that limit by itself.
 TIMED = frozenset({_P.WAITING, _P.REJOINING})
 
@@ -136,21 +150,30 @@ _TABLE = [
     (_BETWEEN_ROUNDS,               _I.RUN_FINISHED, _P.FINISHED,    [_A.RAISE]),
     (_WITHOUT_A_ROUND,              _I.RUN_FINISHED, _P.DISMISSED,   [_A.WITHDRAW, _A.RAISE]),
 
-    (IN_JOIN,                       _I.PLACE_LOST,   _P.REGISTERING, [_A.DROP_LEASE, _A.REGISTER]),
+    (_ASKING,                       _I.PLACE_LOST,   _P.REGISTERING, [_A.DROP_LEASE, _A.REGISTER]),
     ({_P.WORKING},                  _I.PLACE_LOST,   _P.LOST,        [_A.DROP_LEASE]),
     ({_P.FINISHED},                 _I.PLACE_LOST,   _P.DISMISSED,   [_A.DROP_LEASE]),
-    (IN_JOIN,                       _I.EVICTION,     _P.EVICTED,     [_A.DROP_LEASE, _A.RAISE]),
+    (_ASKING,                       _I.EVICTION,     _P.EVICTED,     [_A.DROP_LEASE, _A.RAISE]),
     (_WITH_A_MEMBERSHIP,            _I.EVICTION,     _P.EVICTED,     [_A.DROP_LEASE]),
-    (IN_JOIN,                       _I.ERROR,        _P.OUTSIDE,     [_A.WITHDRAW, _A.RAISE]),
+    (_ASKING,                       _I.ERROR,        _P.OUTSIDE,     [_A.WITHDRAW, _A.RAISE]),
     (_WITH_A_MEMBERSHIP,            _I.ERROR,        _P.FAILED,      [_A.DROP_LEASE]),
-    (IN_JOIN,                       _I.BUG,          _P.OUTSIDE,     [_A.DROP_LEASE, _A.RAISE]),
+    (_ASKING,                       _I.BUG,          _P.OUTSIDE,     [_A.DROP_LEASE, _A.RAISE]),
     (_WITH_A_MEMBERSHIP,            _I.BUG,          _P.CRASHED,     [_A.DROP_LEASE]),
 
-    (IN_JOIN,                       _I.LEAVE,        _P.OUTSIDE,     [_A.WITHDRAW, _A.RAISE]),
+    (_ASKING,                       _I.LEAVE,        _P.OUTSIDE,     [_A.WITHDRAW, _A.RAISE]),
     (_WITH_A_MEMBERSHIP,            _I.LEAVE,        _P.OUTSIDE,     [_A.WITHDRAW]),
     ({_P.LOST, _P.DISMISSED},       _I.LEAVE,        _P.OUTSIDE,     []),
-    ({_P.FAILED},                   _I.LEAVE,        _P.OUTSIDE,     []),
+    ({_P.FAILED, _P.CUT_OFF},       _I.LEAVE,        _P.OUTSIDE,     []),
     ({_P.CRASHED},                  _I.LEAVE,        _P.OUTSIDE,     [_A.RAISE]),
+
+    ({_P.WORKING},                  _I.ISOLATED,     _P.CUT_OFF,     [_A.WITHDRAW]),
+    ({_P.CUT_OFF},                  _I.JOIN,         _P.PROBING,     [_A.PROBE]),
+    ({_P.PROBING},                  _I.HEALED,       _P.REGISTERING, [_A.REGISTER]),
+    ({_P.PROBING},                  _I.RUN_FINISHED, _P.DISMISSED,   [_A.RAISE]),
+    ({_P.PROBING},                  _I.ERROR,        _P.OUTSIDE,     [_A.RAISE]),
+    ({_P.PROBING},                  _I.BUG,          _P.OUTSIDE,     [_A.RAISE]),
+    ({_P.PROBING},                  _I.LEAVE,        _P.OUTSIDE,     [_A.RAISE]),
+    ({_P.CUT_OFF, _P.LOST},         _I.BUG,          _P.CRASHED,     []),
 ]
 # fmt: on
 

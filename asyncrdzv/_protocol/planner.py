@@ -5,12 +5,14 @@ event costs O(1); only building an action looks at all members.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from attrs import evolve, frozen
 
 from asyncrdzv._protocol import ranks
+from asyncrdzv._protocol.backoff import Backoff, HostTimer
 from asyncrdzv._protocol.records import (
     LOSSES,
     Cause,
@@ -23,7 +25,7 @@ from asyncrdzv._protocol.records import (
     advances,
 )
 
-Timer = Literal["last_call", "straggler"]
+Timer = Literal["last_call", "straggler"] | HostTimer
 
 #: Every member receives a cause, so it names only the first few nodes.
 _NAMED = 8
@@ -56,8 +58,9 @@ Action = Commit | Announce | LeaveOut
 class Planner:
     """What the coordinator knows of a run. `decide` changes nothing, so it can be asked again."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, backoff: Backoff | None = None) -> None:
         self.settings = settings
+        self._backoff = backoff or Backoff()
         self.round = Round(0, ())
         self.changes = Changes(0)
         self.finished = False
@@ -69,6 +72,7 @@ class Planner:
         self.rejoined: dict[int, Member] = {}
         #: Not on the roster.
         self.newcomers: dict[int, Member] = {}
+        self._newcomers_by_host: Counter[str] = Counter()
         self._unannounced: dict[State, tuple[Reason, list[Member]]] = {}
         #: The first few ranks of this round that died or were evicted.
         self._lost: list[Cause] = []
@@ -84,15 +88,21 @@ class Planner:
 
     def adopt(self, round: Round, changes: Changes) -> None:
         """Take `round` as the present one: a commit has succeeded, or a list has shown it."""
+        if self.round.number:
+            entered = (each for each in self.newcomers.values() if each.registration in round.ranks)
+            self._backoff.put_on_trial(entered if self.rejoined else ())
         self.round, self.changes = round, changes
         self._unannounced.clear()
         self._lost.clear()
         self.running, self.rejoined, self.newcomers = {}, {}, {}
+        self._newcomers_by_host.clear()
         for member in self.members.values():
-            self._group_of(member)[member.registration] = member
+            self._add_to_group(member)
         self._straggler_waits += 1
 
     def announced(self, changes: Changes) -> None:
+        if not self.changes.causes and changes.causes and changes.causes[0].reason == "arrived":
+            self._backoff.put_on_trial(self._eligible(self._backoff.held))
         self.changes = changes
 
     def put(self, member: Member) -> None:
@@ -100,7 +110,7 @@ class Planner:
         count, waiting = len(self.members), self._half_waits()
         self._remove(member.registration)
         self.members[member.registration] = member
-        self._group_of(member)[member.registration] = member
+        self._add_to_group(member)
         if len(self.members) > count:
             self._rises += 1
         if member.registration in self.rejoined:
@@ -117,6 +127,8 @@ class Planner:
     def gone(self, member: Member, reason: Reason, *, in_good_order: bool = False) -> None:
         waiting = self._half_waits()
         self._remove(member.registration)
+        if reason in LOSSES:
+            self._backoff.lose(member.registration)
         if member.registration in self.round.ranks:
             self._note("outdated" if in_good_order else "broken", reason, member)
             if reason in LOSSES and len(self._lost) < _NAMED:
@@ -124,7 +136,10 @@ class Planner:
         self._straggler_waits += self._half_waits() and not waiting
 
     def expire(self, timer: Timer, generation: int) -> None:
-        self._expired[timer] = generation
+        if isinstance(timer, HostTimer):
+            self._backoff.expire(timer)
+        else:
+            self._expired[timer] = generation
 
     # Outputs
 
@@ -133,15 +148,17 @@ class Planner:
         wanted: dict[Timer, int] = {"last_call": self._rises}
         if self._half_waits():
             wanted["straggler"] = self._straggler_waits
+        wanted.update(self._backoff.timers.items())
         return {name: each for name, each in wanted.items() if self._expired.get(name) != each}
 
     def decide(self) -> Action | None:
-        size = self.settings.usable(len(self.members))
+        held = self._held_back()
+        size = self.settings.usable(len(self.members) - self._newcomers_on(held))
         gathered = size == self.settings.max_nodes or "last_call" not in self.timers()
         open_ = not self.finished
         ready = not self.running and size >= self.settings.min_nodes
         if open_ and ready and (self.rejoined or gathered):
-            return Commit(self._next_round(size))
+            return Commit(self._next_round(size, held))
         if causes := self._new_causes():
             return Announce(evolve(self.changes, causes=self.changes.causes + causes))
         # While a member still works, this can wait for the next round's record, and costs no write.
@@ -149,18 +166,36 @@ class Planner:
             return Announce(evolve(self.changes, lost=self.changes.lost + lost))
         grows = self.running and size > len(self.round.roster)
         if open_ and grows and gathered and self.changes.state == "current":
-            cause = self._cause("outdated", "arrived", self.newcomers.values())
+            cause = self._cause("outdated", "arrived", self._eligible(held))
             return Announce(Changes(self.token, (cause,)))
         if open_ and self._half_waits() and "straggler" not in self.timers():
             return LeaveOut(tuple(self.running.values()))
         return None
 
-    def _group_of(self, member: Member) -> dict[int, Member]:
+    def _held_back(self) -> set[str]:
+        """The hosts whose newcomers must wait: none, if the job cannot go on without them."""
+        held = self._backoff.held
+        others = self.settings.usable(len(self.members) - self._newcomers_on(held))
+        return held if others >= self.settings.min_nodes else set()
+
+    def _newcomers_on(self, hosts: set[str]) -> int:
+        return sum(self._newcomers_by_host[host] for host in hosts)
+
+    def _eligible(self, held: set[str]) -> Iterator[Member]:
+        return (member for member in self.newcomers.values() if member.host not in held)
+
+    def _add_to_group(self, member: Member) -> None:
         if member.registration not in self.round.ranks:
-            return self.newcomers
-        return self.rejoined if member.gave_up >= self.token else self.running
+            self.newcomers[member.registration] = member
+            self._newcomers_by_host[member.host] += 1
+        elif member.gave_up >= self.token:
+            self.rejoined[member.registration] = member
+        else:
+            self.running[member.registration] = member
 
     def _remove(self, registration: int) -> None:
+        if newcomer := self.newcomers.get(registration):
+            self._newcomers_by_host[newcomer.host] -= 1
         for group in (self.members, self.running, self.rejoined, self.newcomers):
             group.pop(registration, None)
 
@@ -193,8 +228,8 @@ class Planner:
         named = itertools.islice(members, _NAMED)
         return Cause(state, reason, tuple((m, self.round.ranks.get(m.registration)) for m in named))
 
-    def _next_round(self, size: int) -> Round:
+    def _next_round(self, size: int, held: set[str]) -> Round:
         survivors = {self.round.ranks[each]: member for each, member in self.rejoined.items()}
-        roster = ranks.assign(survivors, self.newcomers.values(), size)
+        roster = ranks.assign(survivors, self._eligible(held), size)
         entries = tuple(member.roster_entry for member in roster)
         return Round(self.round.number + 1, entries, roster[0].master, self._unnamed_losses())

@@ -57,10 +57,13 @@ def neighbours(round: Round, rank: int) -> set[RosterEntry]:
 def _across_hosts(round: Round) -> dict[int, int]:
     """With ranks grouped by host, a step as long as the largest group leaves any group.
 
-    On one host any step will do, and a short one changes for few nodes when one is lost.
+    Half way round is as far as can be from the neighbours that may fail together with a node. On
+    one host a short step is enough, and it changes for few nodes when one is lost.
     """
     hosts = [entry.lifeline.rpartition(":")[0] for entry in round.roster]
-    order = sorted(range(len(hosts)), key=hosts.__getitem__)
-    sizes = Counter(hosts).values()
-    step = max(sizes) if len(sizes) > 1 else min(max(3, len(hosts) // 2), 7)
+    sizes = Counter(hosts)
+    place_of_host = {host: place for place, host in enumerate(sizes)}
+    order = sorted(range(len(hosts)), key=lambda rank: place_of_host[hosts[rank]])
+    far, largest = max(3, len(hosts) // 2), max(sizes.values())
+    step = max(largest, min(far, len(hosts) - largest)) if len(sizes) > 1 else min(far, 7)
     return {rank: order[(place + step) % len(order)] for place, rank in enumerate(order)}

@@ -6,11 +6,12 @@ A registration is one life of a node in a run. Its id is that of its lease, writ
 import functools
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
-from attrs import field, frozen
+from attrs import asdict, field, frozen
 
 from asyncrdzv.errors import RendezvousError
 
@@ -115,12 +116,14 @@ class Member:
     gave_up: int = 0
     #: The `host:port` at which it will serve the others if its next round makes it rank 0.
     master: str = ""
+    lifeline_options: "LifelineOptions | None" = None
 
     @property
     def roster_entry(self) -> "RosterEntry":
-        return RosterEntry(self.node_id, self.registration, self.lifeline)
+        return RosterEntry(self.node_id, self.registration, self.lifeline, self.lifeline_options)
 
     def dump(self) -> dict[str, Any]:
+        options = self.lifeline_options
         return {
             "node_id": self.node_id,
             "registration": f"{self.registration:x}",
@@ -129,6 +132,7 @@ class Member:
             "lifeline": self.lifeline,
             "gave_up": self.gave_up,
             "master": self.master,
+            **({"lifeline_options": options.dump()} if options else {}),
         }
 
     @classmethod
@@ -141,7 +145,30 @@ class Member:
             _checked(fields["lifeline"], str),
             _checked(fields["gave_up"], int),
             _master(fields),
+            LifelineOptions.load(fields.get("lifeline_options")),
         )
+
+
+@frozen
+class LifelineOptions:
+    """What a node's watchers may do beyond calling its lifeline's address."""
+
+    #: Its other IP addresses, on which it listens with the same port.
+    other_hosts: tuple[str, ...] = ()
+    #: If it is set, the node takes heartbeats, and may be removed after so long a silence.
+    unreachable_timeout: float | None = None
+
+    def dump(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value}
+
+    @classmethod
+    def load(cls, fields: Any) -> Self | None:
+        if not isinstance(fields, dict):
+            return None
+        timeout = fields.get("unreachable_timeout")
+        if timeout is not None and not 0 < timeout < math.inf:
+            raise ValueError(timeout)
+        return cls(tuple(_checked(each, str) for each in fields.get("other_hosts", ())), timeout)
 
 
 class RosterEntry(NamedTuple):
@@ -150,9 +177,11 @@ class RosterEntry(NamedTuple):
     node_id: str
     registration: int
     lifeline: str = ""
+    lifeline_options: LifelineOptions | None = None
 
-    def dump(self) -> list[str]:
-        return [self.node_id, f"{self.registration:x}", self.lifeline]
+    def dump(self) -> list[Any]:
+        options = [self.lifeline_options.dump()] if self.lifeline_options else []
+        return [self.node_id, f"{self.registration:x}", self.lifeline, *options]
 
 
 @frozen(eq=False)
@@ -180,10 +209,11 @@ class Round:
     def load(cls, fields: Any) -> Self:
         # Every node reads every line in each round, so this goes by columns, without a Python loop.
         roster = fields["roster"]
-        ids, hexes, lifelines, *_ = zip(*roster, strict=False)
+        ids, hexes, lifelines, *more = itertools.zip_longest(*roster)
         if set(map(type, roster)) != {list} or set(map(type, ids + lifelines)) != {str}:
             raise TypeError(roster)
-        lines = zip(ids, map(int, hexes, itertools.repeat(16)), lifelines, strict=True)
+        options = map(LifelineOptions.load, more[0]) if more else [None] * len(ids)
+        lines = zip(ids, map(int, hexes, itertools.repeat(16)), lifelines, options, strict=True)
         entries = tuple(map(tuple.__new__, itertools.repeat(RosterEntry), lines))
         round = cls(_checked(fields["number"], int), entries, _master(fields), _lost(fields))
         if len(round.ranks) != len(entries):

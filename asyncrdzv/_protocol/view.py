@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple, Protocol
 
+from asyncrdzv._protocol.backoff import Backoff
 from asyncrdzv._protocol.keys import JobKeys, unescape
 from asyncrdzv._protocol.planner import Planner
 from asyncrdzv._protocol.records import (
@@ -48,6 +49,7 @@ class View:
         listed: Mapping[bytes, Entry],
         on_damage: Callable[[DamagedError], None],
         known: Iterable[Member] = (),
+        backoff: Backoff | None = None,
     ) -> None:
         """`known` describes nodes that may have gone before the list."""
         self._keys = keys
@@ -57,12 +59,13 @@ class View:
         #: The revision at which each member's key was last written.
         self.written: dict[bytes, int] = {}
         run = listed[keys.run]
-        self.planner = planner = Planner(decode(Settings.load, run.key, run.value))
+        self.planner = planner = Planner(decode(Settings.load, run.key, run.value), backoff)
         planner.finished = keys.finished in listed
         if round := listed.get(keys.round):
             self.adopt(decode_round(round.key, round.value), round.mod_revision)
         if change := listed.get(keys.change):
-            self.note_changes(decode(Changes.load, change.key, change.value))
+            changes = decode(Changes.load, change.key, change.value)
+            planner.changes = changes if changes.token == planner.token else planner.changes
         for entry in listed.values():
             self.put(entry)
         described = {member.registration: member for member in known}

@@ -1,5 +1,6 @@
 """A node's arguments, checked before anything is sent."""
 
+import math
 import secrets
 import socket
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from attrs import frozen
 
 from asyncrdzv._protocol.keys import checked_id
 from asyncrdzv._protocol.records import RosterEntry, Settings, encode
-from asyncrdzv._runtime.time import Duration, seconds
+from asyncrdzv._runtime.time import Duration, seconds, timeout_seconds
 from asyncrdzv.errors import ConfigError
 
 MAX_NODES = 16_384
@@ -17,6 +18,7 @@ MAX_META_BYTES = 4096
 _MAX_ROSTER_BYTES = 1_500_000  # etcd takes 1.5 MiB in a request.
 LEAST_TTL = 2  # etcd raises a smaller one without a word.
 _MOST_TTL = 86_400
+_LEAST_SILENCE = 0.5  # TCP waits 0.2 s before it sends a lost packet again.
 
 
 @frozen(kw_only=True)
@@ -34,6 +36,7 @@ class Config:
     meta: Mapping[str, str]
     #: 0 for any port, `None` for no lifeline.
     lifeline_port: int | None
+    unreachable_timeout: float | None
 
 
 def checked_settings(min_nodes: int, max_nodes: int | None, node_unit: int) -> Settings:
@@ -104,9 +107,26 @@ def checked_port(lifeline: bool | int) -> int | None:
     return lifeline
 
 
-def check_fits_roster(entry: RosterEntry, settings: Settings) -> None:
+def checked_silence(value: Duration | None, lifeline: bool | int) -> float | None:
+    if (timeout := timeout_seconds("unreachable_timeout", value)) == math.inf:
+        return None
+    if timeout < _LEAST_SILENCE:
+        raise ConfigError(
+            f"unreachable_timeout must be at least {_LEAST_SILENCE} s, or None, not {timeout:g}; "
+            "a shorter silence may be one lost packet"
+        )
+    if not lifeline:
+        raise ConfigError("unreachable_timeout works through the lifeline; remove lifeline=False")
+    return min(timeout, _MOST_TTL)
+
+
+def roster_excess(entry: RosterEntry, settings: Settings) -> int:
     """If each node keeps to its share, every roster fits in one request."""
-    excess = len(encode(entry.dump())) + 1 - _MAX_ROSTER_BYTES // settings.max_nodes
+    return len(encode(entry.dump())) + 1 - _MAX_ROSTER_BYTES // settings.max_nodes
+
+
+def check_fits_roster(entry: RosterEntry, settings: Settings) -> None:
+    excess = roster_excess(entry, settings)
     if excess > 0:
         raise ConfigError(
             f"with max_nodes={settings.max_nodes}, this node_id is {excess} bytes too long for the "

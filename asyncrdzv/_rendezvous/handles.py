@@ -12,6 +12,8 @@ from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.gather import Gathers
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.node import HASTY, PATIENT, LocalNode, MasterAddress
+from asyncrdzv._rendezvous.node.connectivity import Connectivity
+from asyncrdzv._rendezvous.reach import Route
 from asyncrdzv._rendezvous.reports import Change, Node, change_of
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import bridge
@@ -41,7 +43,7 @@ class NodeHandle:
 
     async def join(self, master: MasterAddress | None = None) -> "RoundHandle":
         """Give up the present round, if any, and wait for the next."""
-        return RoundHandle(self, await self._node.join(master))
+        return RoundHandle(self, await self._node.join(master), self._node.connectivity)
 
     def join_blocking(self, master: MasterAddress | None = None) -> "RoundHandle":
         """`join` for the caller's own thread. An interrupt makes the node leave."""
@@ -76,8 +78,9 @@ class NodeHandle:
 class RoundHandle:
     """One node's view of one round. Only `state` changes, and any thread may read it."""
 
-    def __init__(self, node: NodeHandle, round: RoundState) -> None:
+    def __init__(self, node: NodeHandle, round: RoundState, connectivity: Connectivity) -> None:
         self._round = round
+        self._connectivity = connectivity
         self._gathers = Gathers(round)
         self.job = round.job
         self.number = round.record.number
@@ -119,3 +122,13 @@ class RoundHandle:
 
     async def all_gather(self, name: str, value: bytes, deadline: Deadline) -> list[bytes]:
         return await self._gathers.all_gather(name, value, deadline)
+
+    async def connect(self, barrier: str, only_interface: str | None, deadline: Deadline) -> Route:
+        """A barrier, at which the ranks also test whether and how they can connect for training.
+
+        If some cannot, it raises `StaleRoundError` on all. Those have then left the job, and their
+        next `join` waits until they can. `only_interface` is the user's choice, if there is one.
+        """
+        return await self._connectivity.test(
+            self._round, self._gathers, barrier, only_interface, deadline
+        )

@@ -1,17 +1,31 @@
 """A job's place in etcd, and the writes that both its nodes and its operators make."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
-from asyncrdzv._etcd import KeyValue, Lease, LeaseGoneError, Span, Url, connect, ops, revoke
+from asyncrdzv._etcd import (
+    FullError,
+    KeyValue,
+    Lease,
+    LeaseGoneError,
+    Span,
+    Url,
+    connect,
+    ops,
+    revoke,
+)
 from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._protocol.keys import JobKeys, checked_id
 from asyncrdzv._protocol.records import Departure, How, Member, Ousted, encode
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
-from asyncrdzv.errors import RendezvousError
+from asyncrdzv.errors import JobFinishedError, RendezvousError
 
+T = TypeVar("T")
 Listed = Mapping[bytes, KeyValue]
+
+_FULL_PAUSE = 1.0
 
 
 class Record(Protocol):
@@ -42,6 +56,12 @@ class JobHandle:
     def __str__(self) -> str:
         return f"job {self.run_id!r}"
 
+    def finished_error(self) -> JobFinishedError:
+        return JobFinishedError(
+            f"{self} has finished; a new run can start once its nodes have left and its linger has "
+            "passed, or at once under another run_id"
+        )
+
     def same(self, key: bytes, listed: Listed) -> Compare:
         """`key` is still the one that was listed, or still absent."""
         return ops.created_at(key, listed[key].create_revision if key in listed else 0)
@@ -52,6 +72,20 @@ class JobHandle:
             put(self.keys.evicted(registration), Departure(how, registration), run_lease),
             put(self.keys.ousted, Ousted(how, (registration,)), run_lease),
         ]
+
+    async def outlast_full(self, request: Callable[[], Awaitable[T]], deadline: Deadline) -> T:
+        """Make `request` again for as long as etcd is full, which only an operator can mend."""
+        warned = False
+        while True:
+            try:
+                return await request()
+            except FullError as error:
+                if deadline.passed:
+                    raise
+                if not warned:
+                    log.error("%s waits, for at most join_timeout: %s", self, error)
+                warned = True
+            await asyncio.sleep(min(_FULL_PAUSE, deadline.remaining))
 
     async def evict(self, how: How, holder: KeyValue, run: KeyValue, deadline: Deadline) -> bool:
         """False if `holder` had gone already."""

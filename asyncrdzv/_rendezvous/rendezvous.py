@@ -37,6 +37,9 @@ class Rendezvous(Facade[NodeHandle]):
         meta: Up to 4 KiB of strings for the other nodes and for observers.
         lifeline: Whether nodes watch each other over TCP, to notice a dead process at once; or
             the port on which to listen for that.
+        unreachable_timeout: If neither its peers nor etcd hear from this machine for this long,
+            at least 0.5 s, the node is out before its lease ends. A process that is only stopped
+            or busy keeps its `lease_ttl`.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Rendezvous(Facade[NodeHandle]):
         host: str | None = None,
         meta: Mapping[str, str] | None = None,
         lifeline: bool | int = True,
+        unreachable_timeout: Duration | None = None,
     ) -> None:
         node_id, host = config.checked_names(node_id, host)
         self._handle = NodeHandle(
@@ -71,6 +75,7 @@ class Rendezvous(Facade[NodeHandle]):
                 host=host,
                 meta=config.checked_meta(meta),
                 lifeline_port=config.checked_port(lifeline),
+                unreachable_timeout=config.checked_silence(unreachable_timeout, lifeline),
             ),
         )
 

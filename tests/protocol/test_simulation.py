@@ -38,7 +38,7 @@ class Coordinator:
 
     def expire(self, rng):
         if timers := self.view.planner.timers():
-            self.view.planner.expire(*rng.choice(sorted(timers.items())))
+            self.view.planner.expire(*rng.choice(sorted(timers.items(), key=str)))
 
     def act(self):
         world, action = self.world, self.view.planner.decide()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from asyncrdzv._etcd import KeyValue, Lease, Reply, Span, Watch, keep_alive, ops
 from asyncrdzv._etcd.ops import Compare, Op
+from asyncrdzv._protocol.backoff import Backoff, HostTimer
 from asyncrdzv._protocol.planner import Action, Announce, Commit, LeaveOut, Timer
 from asyncrdzv._protocol.records import DamagedError, Departure, Member, Ousted
 from asyncrdzv._protocol.view import View
@@ -58,6 +59,7 @@ class Coordinator:
         self._run_lease = self._new_lease.id if self._new_lease else run.lease
         self._signal = Signal()
         self._timers: dict[Timer, tuple[int, Deadline]] = {}
+        self._backoff = Backoff()
         self._rush = Deadline(_RUSH_SECONDS)
 
     async def lead(self, tasks: Tasks) -> None:
@@ -109,7 +111,7 @@ class Coordinator:
         self._finished = job.same(keys.finished, listed)
         self._change_revision = listed[keys.change].mod_revision if keys.change in listed else 0
         self._timers.clear()
-        return View(keys, listed, self._report, self._known)
+        return View(keys, listed, self._report, self._known, self._backoff)
 
     def _report(self, damage: DamagedError) -> None:
         log.warning("%s: skipping a key: %s", self._job, damage)
@@ -134,17 +136,31 @@ class Coordinator:
 
     def _run_timers(self, view: View) -> Deadline:
         """Start and expire the planner's timers, and return the next to expire."""
-        lengths = {"last_call": self._config.last_call, "straggler": self._config.straggler_timeout}
         running = {}
         for timer, generation in view.planner.timers().items():
             started, deadline = self._timers.get(timer, (None, NEVER))
-            deadline = deadline if started == generation else Deadline(lengths[timer])
+            deadline = deadline if started == generation else self._start_timer(timer)
             if deadline.passed:
                 view.planner.expire(timer, generation)
             else:
                 running[timer] = generation, deadline
         self._timers = running
+        if running.keys() != view.planner.timers().keys():  # One timer's end has begun another.
+            return self._run_timers(view)
         return earliest(*(deadline for _, deadline in running.values()))
+
+    def _start_timer(self, timer: Timer) -> Deadline:
+        if not isinstance(timer, HostTimer):
+            config = self._config
+            return Deadline(config.last_call if timer == "last_call" else config.straggler_timeout)
+        if timer.holds:
+            log.warning(
+                "%s: newcomers from host %r keep dying, so the next are held back for %g s",
+                self._job,
+                timer.host,
+                timer.seconds,
+            )
+        return Deadline(timer.seconds)
 
     async def _carry_out(self, action: Action, view: View, watch: Watch) -> None:
         keys, lease = self._job.keys, self._run_lease

@@ -7,6 +7,8 @@ GREETING = b"asyncrdzv %016x\n"
 PREAMBLE, GREETING_BYTES = GREETING[:10], len(GREETING % 0)
 #: A listener's last byte: its lease is revoked already.
 FAREWELL = b"."
+#: All that a watcher may send, and only to a node that has set `unreachable_timeout`.
+HEARTBEAT = b"?"
 
 _open: set[socket.socket] = set()
 
@@ -22,6 +24,13 @@ def create(host: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     socket.inet_pton(family, host)
     return adopt(socket.socket(family))
+
+
+def set_tcp_options(sock: socket.socket, **options: int) -> None:
+    """Those that this system lacks are left out."""
+    for name, value in options.items():
+        if hasattr(socket, name):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def is_open(sock: socket.socket) -> bool:

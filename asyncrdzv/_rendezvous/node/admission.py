@@ -8,7 +8,7 @@ from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline, Signal
-from asyncrdzv.errors import ConfigError, EvictedError, JobFinishedError, JoinTimeoutError
+from asyncrdzv.errors import ConfigError, EvictedError, JoinTimeoutError
 
 
 class PastRegistration(NamedTuple):
@@ -16,6 +16,8 @@ class PastRegistration(NamedTuple):
 
     registration: int
     run: int
+    #: etcd has been restored from a snapshot since.
+    rolled_back: bool = False
 
 
 def evicted_error(job: JobHandle, node_id: str, how: How) -> EvictedError:
@@ -31,13 +33,6 @@ def evicted_error(job: JobHandle, node_id: str, how: How) -> EvictedError:
 def check_not_evicted(job: JobHandle, listed: Listed, node_id: str, registration: int) -> None:
     if mark := listed.get(job.keys.evicted(registration)):
         raise evicted_error(job, node_id, decode(Departure.load, mark.key, mark.value).how)
-
-
-def finished_error(job: JobHandle) -> JobFinishedError:
-    return JobFinishedError(
-        f"{job} has finished; a new run can start once its nodes have left and its linger has "
-        "passed, or at once under another run_id"
-    )
 
 
 class Admission:
@@ -126,10 +121,10 @@ class Admission:
         job, past = self._job, self._past
         if past:
             check_not_evicted(job, listed, self._me.node_id, past.registration)
-            if holder and holder.lease != past.registration:
+            if holder and holder.lease != past.registration and not past.rolled_back:
                 raise evicted_error(job, self._me.node_id, "replaced")
         if job.keys.linger in listed or (returning and job.keys.finished in listed):
-            raise finished_error(job)
+            raise job.finished_error()
 
     def _check_settings(self, theirs: Settings | None) -> None:
         differences = [

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from asyncrdzv._etcd import FullError, KeyValue, Reply, Watch, ops
 from asyncrdzv._protocol.records import Changes, Member, Ousted, Round, decode, decode_round
-from asyncrdzv._rendezvous.job_handle import JobHandle
+from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
 from asyncrdzv._rendezvous.node.admission import check_not_evicted, evicted_error
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal
+
+
+class RolledBackError(Exception):
+    """etcd has lost writes that this node has seen: it was restored from a snapshot, or wiped."""
 
 
 class LatestRound(NamedTuple):
@@ -22,7 +26,8 @@ class LatestRound(NamedTuple):
 class ControlMirror:
     """Holds the job's `control/` keys as of some moment, and never goes back to an earlier one.
 
-    `advance` and `take` raise `EvictedError` once the node has been evicted.
+    `advance` and `take` raise `EvictedError` once the node has been evicted, and `RolledBackError`
+    if etcd itself has gone back.
     """
 
     def __init__(self, job: JobHandle, me: Member, pause: float) -> None:
@@ -38,6 +43,10 @@ class ControlMirror:
         #: Whether the node had its key at the last list.
         self.registered = False
         self._latest: LatestRound | None = None
+        #: The connection's count of rollbacks at the first list, and when the node's key was
+        #: last written.
+        self._rollbacks: int | None = None
+        self._own_revision = 0
 
     @property
     def run(self) -> KeyValue | None:
@@ -73,6 +82,9 @@ class ControlMirror:
         self._in_doubt = True
         self._news.notify()
 
+    def note_own_write(self, revision: int) -> None:
+        self._own_revision = revision
+
     async def advance(self) -> None:
         """Wait for news, and take it in."""
         await self._news.until(lambda: self._watch.news or self._in_doubt)
@@ -86,15 +98,30 @@ class ControlMirror:
                 self.keys[kv.key] = kv
         if updates is None or self._in_doubt:
             self._in_doubt = False
-            self.take(await self._list())
+            written = self._own_revision  # Before the list, which must then show it.
+            self.take(await self._list(), written)
 
-    def take(self, reply: Reply) -> None:
+    def take(self, reply: Reply, own_revision: int = 0) -> None:
         """Start over from a list of `control/` and the node's key."""
         self._watch.listed(reply.revision)
-        self.keys = listed = reply.by_key()
+        before, listed = self.keys, reply.by_key()
+        self.keys = listed
         check_not_evicted(self._job, listed, self._me.node_id, self._me.registration)
         holder = listed.get(self._member)
         self.registered = holder is not None and holder.lease == self._me.registration
+        if self._rollbacks is None:
+            self._rollbacks = self._job.connection.rollbacks
+        # Other writers, or a restore with --bump-revision, can hide it from the connection.
+        if self._rollbacks != self._job.connection.rollbacks or (
+            holder and self.registered and self._is_older(holder, own_revision, before)
+        ):
+            raise RolledBackError
+
+    def _is_older(self, own_key: KeyValue, own_revision: int, before: Listed) -> bool:
+        """Whether the node's key or the round is older now than it has been."""
+        key = self._job.keys.round
+        was, now = (each[key].mod_revision if key in each else 0 for each in (before, self.keys))
+        return own_key.mod_revision < own_revision or (self.run is not None and now < was)
 
     async def _list(self) -> Reply:
         job = self._job

@@ -11,6 +11,7 @@ from asyncrdzv._protocol.life import Action, Input, Phase
 from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.node.admission import PastRegistration
+from asyncrdzv._rendezvous.node.connectivity import Connectivity
 from asyncrdzv._rendezvous.node.registration import MasterAddress, Registration
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import Tasks, Work, bridge, log
@@ -53,6 +54,7 @@ class LocalNode:
         self._error = RendezvousError()
         #: The requests that end a registration. They go on if their caller is interrupted.
         self._goodbyes = Tasks(bridge.tasks)
+        self.connectivity = Connectivity(job, config, self._feed)
 
     async def join(self, master: MasterAddress | None) -> RoundState:
         if self.phase in life.IN_JOIN:
@@ -116,13 +118,14 @@ class LocalNode:
         """Take one step of the node's life. The keywords say how a `WITHDRAW` is to be done."""
         if not (step := life.step(self.phase, input)):
             return ()
-        if self.phase is Phase.SPARE:
+        if self.phase in (Phase.SPARE, Phase.PROBING):
             self._call.deadline = Deadline(self._config.join_timeout)
         self.phase, self._error = step.phase, error or self._error
         for action in step.actions:
             self._carry_out(action, in_good_order, patience)
-        if self.phase is Phase.OUTSIDE:
+        if self.phase in life.GONE:
             self._past = None
+            self.connectivity.close()
         self._phase_changed.notify()
         return step.actions
 
@@ -139,11 +142,14 @@ class LocalNode:
             case Action.GIVE_UP:
                 registration.give_up(call.master, call.deadline)
             case Action.WITHDRAW:
+                self._past = registration.as_past
                 goodbye = registration.withdraw(in_good_order, Deadline(patience))
                 self._goodbyes.start(self._say_goodbye(goodbye))
             case Action.DROP_LEASE:
                 self._past = registration.as_past or self._past
                 self._goodbyes.start(self._say_goodbye(registration.drop()))
+            case Action.PROBE:
+                self.connectivity.probe()
             case Action.RETURN_ROUND:
                 call.answer = registration.round
             case Action.RAISE:
@@ -186,6 +192,8 @@ class LocalNode:
         job, node = self._job, self._config.node_id
         if self.phase is Phase.SPARE:
             log.warning("%s runs without %r, which waits as a spare", job, node)
+        elif self.phase is Phase.PROBING:
+            log.warning("%s runs without %r, which still has no connection with it", job, node)
         elif self.phase in life.TIMED:
             try:
                 log.warning("still waiting: %s", await registration.holdup(None))

@@ -1,5 +1,6 @@
 """One life of a node in a run: from the grant of its lease, through its rounds, to its end."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,13 +14,15 @@ from asyncrdzv._rendezvous.config import Config, check_fits_roster
 from asyncrdzv._rendezvous.coordinator import Election
 from asyncrdzv._rendezvous.job_handle import JobHandle, put
 from asyncrdzv._rendezvous.lifeline import Lifeline
-from asyncrdzv._rendezvous.node.admission import Admission, PastRegistration, finished_error
-from asyncrdzv._rendezvous.node.control_mirror import ControlMirror
+from asyncrdzv._rendezvous.node.admission import Admission, PastRegistration
+from asyncrdzv._rendezvous.node.control_mirror import ControlMirror, RolledBackError
 from asyncrdzv._rendezvous.node.holdup import holdup
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import Tasks, Work, bridge, log
-from asyncrdzv._runtime.time import Deadline
+from asyncrdzv._runtime.time import NEVER, Deadline
 from asyncrdzv.errors import EvictedError, RendezvousError
+
+_WHY_LOST = "its lease lapsed, it was unreachable or a straggler, or the run has gone"
 
 
 class MasterAddress(NamedTuple):
@@ -28,6 +31,17 @@ class MasterAddress(NamedTuple):
     #: `None` for its address on the route to etcd.
     host: str | None
     port: int
+
+
+def bug_error(job: JobHandle, config: Config, bug: BaseException) -> RendezvousError:
+    """Log an exception of a background task, and make the error that the node's user gets."""
+    error = RendezvousError(
+        f"node {config.node_id!r} has given up its place in {job}, because one of asyncrdzv's "
+        f"background tasks raised {bug!r}; please report this, and call join() to come back"
+    )
+    error.__cause__ = bug
+    log.error("%s", error, exc_info=bug)
+    return error
 
 
 class Registration:
@@ -128,6 +142,8 @@ class Registration:
                 await self._control.advance()
         except LeaseGoneError:
             self._lose(Input.PLACE_LOST)
+        except RolledBackError:
+            await self._discard_restored_run()
         except EvictedError as error:
             self._lose(Input.EVICTION, error)
         except RendezvousError as error:
@@ -137,7 +153,9 @@ class Registration:
         self, past: PastRegistration | None, master: MasterAddress | None, deadline: Deadline
     ) -> None:
         job, lease, settings = self._job, self._lease, self._config.settings
-        await lease.grant(job.connection, deadline)
+        # A full etcd turns a new node away at once. One that has been here may hold the state.
+        patience = deadline if past else Deadline(0)
+        await job.outlast_full(lambda: lease.grant(job.connection, deadline), patience)
         self._granted = True
         self._tasks.start(keep_alive(job.connection, lease.id, lease.ttl, self._control.doubt))
         self._route = (
@@ -145,25 +163,45 @@ class Registration:
         )  # Only now is etcd's name sure to resolve.
         address = self._lifeline.listen(self._route)
         self._me = evolve(self._me, lifeline=address, master=self._address_of(master))
+        self._me = evolve(self._me, lifeline_options=self._lifeline.options(self._me.roster_entry))
         check_fits_roster(self._me.roster_entry, settings)
         await self._control.watching(deadline)
-        self._control.take(await Admission(job, settings, self._me, past, deadline).run())
+        admission = Admission(job, settings, self._me, past, deadline)
+        self._control.take(await job.outlast_full(admission.run, patience))
         run = self._control.run
         self.as_past = PastRegistration(lease.id, run.create_revision if run else 0)
         self._tell(Input.ADMITTED)
 
     async def _write_gave_up(self, round: RoundState, deadline: Deadline) -> None:
-        rejoining = put(self._key, self._me, self._lease.id)
+        job, rejoining = self._job, put(self._key, self._me, self._lease.id)
         try:
-            reply = await self._job.connection.txn(round.fence, [rejoining], deadline=deadline)
+            reply = await job.outlast_full(
+                lambda: job.connection.txn(round.fence, [rejoining], deadline=deadline), deadline
+            )
+        except LeaseGoneError:
+            self._control.doubt()
+            return
         except RendezvousError as error:
             if round is self.round:  # Or else the write has landed, and the next round has come.
                 self._tell(Input.ERROR, error)
             return
-        if not reply.succeeded:
+        if reply.succeeded:
+            self._control.note_own_write(reply.revision)
+        else:
             self._control.doubt()
         if round is self.round:
             self._tell(Input.GAVE_UP)
+
+    async def _discard_restored_run(self) -> None:
+        """What etcd has of the run is out of date, so its nodes start another, as after a wipe."""
+        job = self._job
+        log.warning("%s: etcd has gone back to an earlier state, so its nodes start anew", job)
+        # If this node's key is there, the run is the old one, and no other node has replaced it.
+        with contextlib.suppress(RendezvousError):
+            await job.wipe(self._control.keys, [self._mine], NEVER)
+        # An earlier registration of this node may have come back, and must not pass for a rival.
+        self.as_past = PastRegistration(self._lease.id, 0, rolled_back=True)
+        self._lose(Input.PLACE_LOST)
 
     async def _write_departure(
         self, working: RoundState | None, in_good_order: bool, deadline: Deadline
@@ -199,6 +237,7 @@ class Registration:
         if not (control.registered and run and run.create_revision == self.as_past.run):
             self._lose(Input.PLACE_LOST)
             return
+        self._lifeline.answer_challenge(control.keys)
         latest = control.latest_round()
         self._election.update(self._me, control.keys, latest and latest.record)
         if latest:
@@ -230,25 +269,18 @@ class Registration:
     def _note_finish(self) -> None:
         if self.round:
             self.round.advance(Cause("outdated", "finished"))
-        self._tell(Input.RUN_FINISHED, finished_error(self._job))
+        self._tell(Input.RUN_FINISHED, self._job.finished_error())
 
     def _lose(self, input: Input, error: RendezvousError | None = None) -> None:
         if self.as_past:
-            cause = error or "its lease lapsed, it was left out as a straggler, or the run has gone"
+            cause = error or _WHY_LOST
             # Before any round, a run can go with its first node, and the others just start another.
             level = logging.WARNING if self._control.has_seen_a_round or error else logging.INFO
             log.log(level, "%s: %r has lost its place: %s", self._job, self._me.node_id, cause)
         self._tell(input, error)
 
     def _fail(self, bug: BaseException) -> None:
-        error = RendezvousError(
-            f"node {self._me.node_id!r} has given up its place in {self._job}, because one of "
-            f"asyncrdzv's background tasks raised {bug!r}; please report this as a bug, and call "
-            "join() to come back"
-        )
-        error.__cause__ = bug
-        log.error("%s", error, exc_info=bug)
-        self._tell(Input.BUG, error)
+        self._tell(Input.BUG, bug_error(self._job, self._config, bug))
 
     def _tell(self, input: Input, error: RendezvousError | None = None) -> None:
         if self._tell_node:

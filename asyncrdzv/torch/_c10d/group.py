@@ -23,6 +23,7 @@ from asyncrdzv.torch._c10d.abort import (
     is_transport_error,
     uses_nccl,
 )
+from asyncrdzv.torch._c10d.interface import gloo_interface
 from asyncrdzv.torch._c10d.store import EtcdStore
 
 _NCCL_DEFAULTS = {
@@ -145,6 +146,7 @@ def open_group(
         if dist.is_initialized():
             _destroy()
         store.close()
+        gloo_interface.forget()
 
 
 def _destroy() -> None:
@@ -159,7 +161,11 @@ def _destroy() -> None:
 
 
 def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timedelta) -> None:
-    bridge.block(round.barrier("asyncrdzv/process_group", Deadline(timeout.total_seconds())))
+    barrier, deadline = "asyncrdzv/process_group", Deadline(timeout.total_seconds())
+    if "gloo" in backend or "nccl" in backend:
+        gloo_interface.choose(round, barrier, deadline)
+    else:  # Other backends may need no TCP between the ranks.
+        bridge.block(round.barrier(barrier, deadline))
     round.groups_made += 1
     store.set_timeout(timeout)
     try:

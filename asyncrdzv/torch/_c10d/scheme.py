@@ -16,6 +16,7 @@ import torch.distributed as dist
 from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous
 from asyncrdzv._runtime import bridge, handle_of, log
 from asyncrdzv.errors import ConfigError, JobFinishedError, StaleRoundError
+from asyncrdzv.torch._c10d.interface import gloo_interface
 from asyncrdzv.torch._c10d.store import EtcdStore
 
 _OPTIONS = ("rank", "world_size", "run_id")
@@ -83,7 +84,7 @@ def _form(rendezvous: BlockingRendezvous, rank: int) -> tuple[BlockingMembership
     while True:
         try:
             membership = rendezvous.join()
-            asked = membership.all_gather("init_method/rank", str(rank).encode())
+            asked = _exchange(membership, rank)
         except StaleRoundError as error:
             log.warning("a process was lost before the group had formed: %s", error)
         except JobFinishedError:
@@ -92,7 +93,17 @@ def _form(rendezvous: BlockingRendezvous, rank: int) -> tuple[BlockingMembership
                 "and give each job on this etcd its own ?run_id="
             ) from None
         else:
-            return membership, _assign([int(each) for each in asked])[membership.rank]
+            return membership, _assign(asked)[membership.rank]
+
+
+def _exchange(membership: BlockingMembership, rank: int) -> list[int]:
+    """The ranks that the processes have asked for. They also find gloo's interface."""
+    # The space, which released nodes read past, says that this one will come to the barrier.
+    asked = membership.all_gather("init_method/rank", f"{rank} ")
+    round = handle_of(membership)
+    if all(each.endswith(b" ") for each in asked):
+        gloo_interface.choose(round, "init_method/connect", round.store.deadline())
+    return [int(each) for each in asked]
 
 
 def _assign(asked: list[int]) -> list[int]:

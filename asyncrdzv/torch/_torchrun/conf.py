@@ -56,6 +56,7 @@ _KEYS: dict[str, Callable[[str], Any]] = {
     "lease_ttl": _seconds,
     "straggler_timeout": _timeout,
     "store_timeout": _timeout,
+    "unreachable_timeout": _timeout,
     "node_unit": _count,
     "node_id": str,
     "host": str,

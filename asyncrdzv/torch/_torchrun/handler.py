@@ -17,7 +17,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
-from asyncrdzv._etcd import connect, parse_url
+from asyncrdzv._etcd import FullError, connect, parse_url
 from asyncrdzv._local import LocalEtcd
 from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous, MasterAddress
 from asyncrdzv._runtime import bridge, facade_over, handle_of, log
@@ -33,6 +33,7 @@ from asyncrdzv.errors import (
     StaleRoundError,
     StoreTimeoutError,
 )
+from asyncrdzv.torch._c10d.interface import gloo_interface
 from asyncrdzv.torch._c10d.store import EtcdStore
 from asyncrdzv.torch._torchrun import master, restart_policy
 from asyncrdzv.torch._torchrun.agent import EXIT_BARRIER_KEY, Agent
@@ -102,6 +103,7 @@ class Handler(RendezvousHandler):
                 StoreTimeoutError,
                 OutcomeUnknownError,
                 EtcdConnectionError,
+                FullError,
             ) as error:
                 log.warning("round %d ended before workers started: %s", membership.round, error)
 
@@ -189,7 +191,8 @@ class Handler(RendezvousHandler):
         if self._agent:
             # Once we return, an error from the store would end the agent. A node that is
             # interrupted in join() leaves cleanly, which ends a barrier but no wait for a key.
-            membership.barrier("asyncrdzv/joined")
+            route = gloo_interface.choose(round, "asyncrdzv/joined", round.store.deadline())
+            address = master.reachable(address, route)
             self._agent.assign_ranks(store, membership.rank, membership.world_size)
         return RendezvousInfo(store, membership.rank, membership.world_size, address)
 
@@ -203,6 +206,7 @@ class Handler(RendezvousHandler):
             return False
         finally:
             self._membership = self._server = None
+            gloo_interface.forget()
             self._stop_etcd()
         return True
 

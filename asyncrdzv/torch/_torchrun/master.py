@@ -4,13 +4,14 @@ Every agent binds a port before it joins, and the round carries that of rank 0. 
 ask for it, and no other program can take it meanwhile.
 """
 
-import ipaddress
 import os
 import socket
 
 from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousStoreInfo
 
+from asyncrdzv._rendezvous.interfaces import is_loopback
+from asyncrdzv._rendezvous.reach import Route
 from asyncrdzv.errors import ConfigError
 
 _DUAL_STACK = socket.has_dualstack_ipv6()
@@ -47,13 +48,12 @@ def find(master: str, own_master: str, etcd_host: str) -> RendezvousStoreInfo:
         )
     (address, _, port), own_address = master.rpartition(":"), own_master.rpartition(":")[0]
     # A node that reaches etcd over loopback is on etcd's machine, and knows no better address.
-    if _is_loopback(address) and not _is_loopback(own_address) and not _is_loopback(etcd_host):
+    if is_loopback(address) and not is_loopback(own_address) and not is_loopback(etcd_host):
         address = etcd_host
     return RendezvousStoreInfo(address, int(port))
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def reachable(master: RendezvousStoreInfo, route: Route) -> RendezvousStoreInfo:
+    """The same store, on the network that reaches the peers if that is not etcd's."""
+    address = (route.rank_zero or {}).get(master.master_addr, master.master_addr)
+    return RendezvousStoreInfo(address, master.master_port)

@@ -9,7 +9,7 @@ import pytest
 from asyncrdzv._protocol.records import RosterEntry
 from asyncrdzv._rendezvous.lifeline import listener as listener_module
 from asyncrdzv._rendezvous.lifeline import sockets
-from asyncrdzv._rendezvous.lifeline.line import Line
+from asyncrdzv._rendezvous.lifeline.line import Finding, Line
 from asyncrdzv._rendezvous.lifeline.listener import _MOST_CALLERS, Listener
 from asyncrdzv._runtime import Tasks, handle_of
 from tests.support import form, logged, nobody_listening, node
@@ -30,9 +30,11 @@ async def dies(seat, **options):
             if not (verdict.done() or self._socket or self._timer):
                 verdict.set_result(False)
 
-    with contextlib.closing(
-        Observed(seat, lambda _: verdict.set_result(True), Tasks(None), **options)
-    ):
+    def note(finding):
+        if finding is Finding.DEAD:
+            verdict.set_result(True)
+
+    with contextlib.closing(Observed(seat, note, Tasks(None), **options)):
         return await verdict
 
 

@@ -1,0 +1,128 @@
+"""The test that the ranks of a round make together, at the barrier before their process group."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import anyio
+
+from asyncrdzv._protocol import reach
+from asyncrdzv._protocol.reach import MOST_ADDRESSES, Card, Host
+from asyncrdzv._protocol.records import decode, encode
+from asyncrdzv._rendezvous import interfaces
+from asyncrdzv._rendezvous.gather import Gathers
+from asyncrdzv._rendezvous.reach.healing import Blocker
+from asyncrdzv._rendezvous.reach.prober import Prober, reached_addresses
+from asyncrdzv._rendezvous.reports import some
+from asyncrdzv._rendezvous.round_state import RoundState
+from asyncrdzv._runtime.time import Deadline
+
+
+class Route(NamedTuple):
+    """How this rank is to connect to the others."""
+
+    #: `None` leaves the choice to the backend.
+    interface: str | None = None
+    #: For each of rank 0's addresses, the one that all ranks have reached.
+    rank_zero: dict[str, str] | None = None
+
+
+class Outcome(NamedTuple):
+    """What a survey has found."""
+
+    route: Route
+    #: Why the round cannot train, if it cannot.
+    trouble: str = ""
+    #: If this node is one that must go: the nodes that stay, and that it cannot connect with.
+    blockers: Sequence[Blocker] = ()
+    #: This node's seniority from now on, if the round trains.
+    seniority: int = 0
+
+
+class Survey:
+    """One rank's part in one test. On a single host, nothing is called.
+
+    Nor is anything called if a rank shows no card, as released nodes do, or has no address.
+    """
+
+    def __init__(self, round: RoundState, gathers: Gathers, prober: Prober, seniority: int) -> None:
+        self._round = round
+        self._gathers = gathers
+        self._prober = prober
+        self._seniority = seniority
+
+    async def run(self, barrier: str, only_interface: str | None, deadline: Deadline) -> Outcome:
+        """Meet the others at `barrier`. `only_interface` is the user's choice, if there is one."""
+        expected, own = await self._own_interfaces(only_interface)
+        prober = self._prober
+        mine = Card(tuple(own), prober.port, prober.greeting, self._seniority)
+        notes = await self._gathers.barrier_with_notes(barrier, encode(mine.dump()), deadline)
+        cards = [decode(Card.load, barrier.encode(), note) for note in notes if note]
+        seniority = 1 + max(card.seniority for card in cards)
+        if len(cards) < len(notes) or not all(card.addresses for card in cards):
+            return Outcome(Route(expected), seniority=seniority)
+        if len(hosts := reach.hosts_of(cards)) == 1:
+            return Outcome(Route(), seniority=seniority)
+        results = await self._call_each_other(cards, hosts, deadline)
+        verdict = reach.judge(hosts, results)
+        here = next(place for place, host in enumerate(hosts) if self._round.rank in host.ranks)
+        if not verdict.cut_off:
+            rank_zero = dict.fromkeys(hosts[0].addresses, verdict.kept[0])
+            return Outcome(Route(own[verdict.kept[here]], rank_zero), seniority=seniority)
+        if here in verdict.kept:
+            names = self._describe(
+                [(hosts[each], hosts[each].addresses) for each in verdict.cut_off]
+            )
+            return Outcome(Route(), f"{self._round} cannot train: no connection with {names}")
+        tried = [
+            (hosts[each], reach.addresses_reached(hosts, results, each, list(verdict.kept)))
+            for each in verdict.cut_off[here]
+        ]
+        roster = self._round.record.roster
+        return Outcome(
+            Route(),
+            f"{self._round.me.node_id!r}, at {', '.join(own)}, cannot reach "
+            f"{self._describe(tried)} by TCP, or cannot be reached from there, so "
+            f"{self._round.job} goes on without it",
+            [
+                Blocker([(roster[rank], cards[rank]) for rank in host.ranks], addresses)
+                for host, addresses in tried
+            ],
+        )
+
+    async def _own_interfaces(self, only: str | None) -> tuple[str | None, dict[str, str]]:
+        """The one to take without a test, if any; and the names of all, by address, best first."""
+        usable = interfaces.usable_interfaces()
+        if only:
+            return None, {each.address: each.name for each in usable if each.name == only}
+        # The machine's name comes before etcd's network: gloo goes by it, and sites rely on that.
+        named = await interfaces.addresses_of_own_name() if len(usable) > 1 else ()
+        hints = self._round.me.host, *named, await self._round.connection.local_address()
+        expected = interfaces.owners(usable, hints)
+        ordered = list(dict.fromkeys(expected + usable))[:MOST_ADDRESSES]
+        return expected[0].name if expected else None, {each.address: each.name for each in ordered}
+
+    async def _call_each_other(
+        self, cards: Sequence[Card], hosts: Sequence[Host], deadline: Deadline
+    ) -> list[bytes]:
+        callers = [host.ranks[0] for host in hosts]
+        found = bytearray(len(hosts) if self._round.rank in callers else 0)
+
+        async def call(place: int) -> None:
+            found[place] = await reached_addresses(cards[callers[place]])
+
+        async with anyio.create_task_group() as calls:
+            for place in range(len(found)):
+                if callers[place] != self._round.rank:
+                    calls.start_soon(call, place)
+        results = await self._gathers.all_gather("asyncrdzv/reach", bytes(found), deadline)
+        return [results[rank] for rank in callers]
+
+    def _describe(self, hosts: Sequence[tuple[Host, Sequence[str]]]) -> str:
+        roster = self._round.record.roster
+        return some(
+            [
+                f"{some([repr(roster[rank].node_id) for rank in host.ranks], 3)} "
+                f"({', '.join(addresses)})"
+                for host, addresses in hosts
+            ]
+        )
