@@ -61,7 +61,8 @@ class Crew:
 
         def greeted():
             table = self[name].run("ss", "-HOtni", "state", "established", f"sport = :{LIFELINE}")
-            return theirs & set(re.findall(r"([\da-f.:]+)\]?:\d+ +[a-z].* bytes_acked:", table))
+            callers = re.findall(r"([\da-f.:]+)\]?:\d+ +[a-z].* bytes_acked:", table)
+            return theirs & {address.removeprefix("::ffff:") for address in callers}
 
         eventually(greeted, lambda: f"none of {by} holds the lifeline of {name}")
 
