@@ -1,30 +1,59 @@
-"""`make soak`: many faults, many rounds, many adds, and a job that is killed outright."""
+"""`make soak`: many rounds and adds, faults, training under faults and load, and a killed job."""
 
 import argparse
 import asyncio
 import contextlib
 import json
 import logging
+import os
 import sys
 import tempfile
 import time
 from collections import Counter
 
 from asyncrdzv import Job, LocalEtcd
-from tests.faults import footprint, harness
+from tests.faults import footprint, harness, on_hosts, saturation, training
+from tests.hosts.namespace import obstacle
 from tests.support import Process, Raw, join_all
 
 #: What memory may grow by, for the allocator's and gRPC's pools.
 SLACK = {"keys": 0, "tasks": 0, "sockets": 0, "objects": 500, "MB": 5}
 
 
-async def faults(arguments):
-    history, violations = await harness.run(arguments.seed, arguments.faults)
-    kinds = Counter(each["kind"] for each in history if each["op"] == "fault")
-    ends = Counter(each.get("error", "applied") for each in history if each["op"] == "added")
+def faults(arguments):
+    def one(seed):
+        if obstacle():
+            history, violations = asyncio.run(harness.run(seed, arguments.faults))
+        else:
+            history, violations = on_hosts.run(seed, arguments.faults)
+        kinds = Counter(each["kind"] for each in history if each["op"] == "fault")
+        ends = Counter(each.get("error", "applied") for each in history if each["op"] == "added")
+        print(f"seed {seed}: {kinds.total()} faults {dict(kinds)}\nadds {dict(ends)}")
+        return _passed(history, violations)
+
+    return all(list(map(one, arguments.seeds)))
+
+
+def weights(arguments):
+    def one(seed):
+        history, violations = training.run(seed, arguments.training_faults)
+        kinds = Counter(each["name"] for each in history if each["op"] == "fault")
+        steps = max((each["step"] for each in history if each["op"] == "step"), default=0)
+        print(f"seed {seed}: {kinds.total()} faults {dict(kinds)}\n{steps} steps")
+        return _passed(history, violations)
+
+    return all(list(map(one, arguments.seeds)))
+
+
+def load(arguments):
+    history, violations, measured = saturation.run(arguments.seconds, arguments.busy_loops)
+    print(f"{arguments.seconds} s with {arguments.busy_loops} busy loops: {measured}")
+    return _passed(history, violations)
+
+
+def _passed(history, violations):
     rounds = {each["token"] for each in history if each["op"] == "round"}
-    print(f"seed {arguments.seed}: {kinds.total()} faults {dict(kinds)}")
-    print(f"{len(rounds)} rounds, adds {dict(ends)}, {len(violations)} violations")
+    print(f"{len(rounds)} rounds, {len(violations)} violations", flush=True)
     if violations:
         with tempfile.NamedTemporaryFile("w", suffix=".json", delete=False) as file:
             json.dump(history, file)
@@ -61,15 +90,31 @@ async def expiry(arguments):
         return not left
 
 
-if __name__ == "__main__":
+def main():
     # Growth goes first, since the memory that the faults' history leaves free would hide it.
-    parts = {part.__name__: part for part in (growth, faults, expiry)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--seed", type=int, default=1)
+    parts = {part.__name__: part for part in (growth, faults, weights, load, expiry)}
+    parser = argparse.ArgumentParser(prog="python -m tests.faults.soak", description=__doc__)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=parts, default=list(parts), help="these parts")
+    add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="for `faults` and `weights`")
+    add("--faults", type=int, default=340, help="for each seed of `faults`")
+    add("--training-faults", type=int, default=len(training.DECK), help="likewise, of `weights`")
+    add("--seconds", type=int, default=60, help="how long `load` lasts")
+    add("--busy-loops", type=int, default=2 * os.cpu_count(), help="how many `load` runs")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
-    chosen = [parts[arguments.only]] if arguments.only else parts.values()
-    passed = [asyncio.run(part(arguments)) for part in chosen]
-    sys.exit(0 if all(passed) else "the soak has failed")
+    if reason := obstacle():
+        print(f"{reason}\nSo `faults` runs on loopback, and `weights` and `load` are skipped.")
+        del parts["weights"], parts["load"]
+    failed = []
+    for name, part in parts.items():
+        if name in arguments.only:
+            print(f"== {name}", flush=True)
+            result = part(arguments)
+            if not (asyncio.run(result) if asyncio.iscoroutine(result) else result):
+                failed.append(name)
+    sys.exit(f"the soak has failed in: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

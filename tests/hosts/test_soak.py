@@ -1,0 +1,16 @@
+"""A few seconds of each part of `make soak` that needs hosts."""
+
+from tests.faults import on_hosts, training
+
+
+def test_faults_of_the_network_break_no_rule():
+    deck = dict.fromkeys(["kill_node", "unplug", "cut_link", "firewall", "lose_packets"], 1)
+    history, found = on_hosts.run(0, len(deck), deck)
+    assert found == []
+    assert {each["kind"] for each in history if each["op"] == "fault"} == set(deck)
+
+
+def test_training_under_faults_ends_with_undisturbed_weights():
+    history, found = training.run(0, 2, {"kill": 1, "unplug": 1})
+    assert found == []
+    assert {len(each["roster"]) for each in history if each["op"] == "round"} >= {3, 4}
