@@ -34,6 +34,7 @@ nav:
   - tutorial.md
   - Training:
       - training.md
+      - checkpoints.md
       - data.md
       - torchrun.md
       - migrating.md

@@ -13,6 +13,7 @@ from asyncrdzv.errors import (
     QueueEmptyError,
     RendezvousError,
     StaleRoundError,
+    StateLostError,
     StoreTimeoutError,
 )
 
@@ -77,6 +78,7 @@ __all__ = [
     "Rendezvous",
     "RendezvousError",
     "StaleRoundError",
+    "StateLostError",
     "Status",
     "Store",
     "StoreTimeoutError",

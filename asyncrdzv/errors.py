@@ -39,3 +39,7 @@ class StaleRoundError(RendezvousError):
 
 class OutcomeUnknownError(RendezvousError):
     """etcd was lost between a write and its reply. The write was applied once or not at all."""
+
+
+class StateLostError(RendezvousError):
+    """The run has trained, and neither a node nor a checkpoint has that state."""

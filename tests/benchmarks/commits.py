@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv import BlockingRendezvous
 from asyncrdzv.torch import ElasticState, run_elastic
+from asyncrdzv.torch._state.packing import pack
 from tests.benchmarks import worker
 from tests.benchmarks.contenders import Plan
 from tests.benchmarks.figures import Findings, Table, Timing, size
@@ -17,7 +18,7 @@ RANKS = 2
 _WARM_UP = 2
 
 
-def _large_model():
+def large_model():
     return nn.Sequential(*(nn.Linear(2500, 2500) for _ in range(16)))
 
 
@@ -42,13 +43,13 @@ class Trainer:
         rendezvous = BlockingRendezvous(plan.url, run_id=plan.run_id, min_nodes=RANKS)
         stepping, committing = run_elastic(rendezvous, train, state, linger=0)
         parameters = sum(each.numel() for each in model.parameters())
-        return parameters, sum(each.nbytes for each in state._buffers), stepping, committing
+        return parameters, sum(pack(state.state_dict()).layout.sizes), stepping, committing
 
 
 def commit(bench):
     rows = []
     with forked(Trainer, [()] * RANKS) as trainers:
-        for build, steps in ((worker.small_model, 200), (_large_model, 3)):
+        for build, steps in ((worker.small_model, 200), (large_model, 3)):
             plan = Plan(bench.etcd.url, RANKS, RANKS)
             replies = call_all(trainers, "measure", plan, build, bench.repeats(steps), limit=120)
             parameters, copied, stepping, committing = replies[0]

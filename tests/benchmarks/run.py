@@ -15,7 +15,17 @@ import torch.distributed.elastic.rendezvous.etcd_rendezvous_backend  # noqa: F40
 
 import asyncrdzv.torch._torchrun.handler  # noqa: F401
 from asyncrdzv._local import custom_etcd
-from tests.benchmarks import commits, idle, page, pauses, rounds, scale, stores, training
+from tests.benchmarks import (
+    checkpoints,
+    commits,
+    idle,
+    page,
+    pauses,
+    rounds,
+    scale,
+    stores,
+    training,
+)
 from tests.benchmarks.figures import Bench
 from tests.benchmarks.processes import now
 from tests.support import ROOT
@@ -26,6 +36,7 @@ ROWS = {
     "training": training.training,
     "pauses": pauses.pauses,
     "commit": commits.commit,
+    "checkpoint": checkpoints.checkpoint,
     "store": stores.store,
     "idle": idle.idle,
     "scale": scale.scale,

@@ -1,7 +1,9 @@
 """Real processes that start cheaply, each with a pipe to the test."""
 
+import asyncio
 import contextlib
-import multiprocessing
+import logging
+import multiprocessing.connection
 import os
 import signal
 import traceback
@@ -11,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from asyncrdzv import BlockingRendezvous
+from tests.support import status_when
 
 Failed = pytest.fail.Exception
 
@@ -19,7 +22,9 @@ PATIENCE = 90
 LONG = 200
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "asyncrdzv.torch"])
+_context.set_forkserver_preload(
+    ["pytest", "torch", "torch._dynamo", "torch.distributed.checkpoint", "asyncrdzv.torch"]
+)
 
 
 class Node:
@@ -45,6 +50,14 @@ class Node:
 
     def signal(self, number):
         os.kill(self._process.pid, number)
+
+    def signal_group(self, number):
+        """As a scheduler does: its loader's workers get it too."""
+        os.killpg(self._process.pid, number)
+
+    def exit_code(self):
+        self._process.join(PATIENCE)
+        return self._process.exitcode
 
     def close(self):
         with contextlib.suppress(ProcessLookupError):
@@ -87,3 +100,21 @@ def _run(main, pipe, args, kwargs):
         # pytest's own failures do not survive pickling.
         outcome = AssertionError(*error.__notes__) if isinstance(error, Failed) else error
     pipe.send(outcome)
+
+
+def warnings_logged():
+    """In a node: a list that gets the text of each warning of asyncrdzv's from now on."""
+    found = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: found.append(record.getMessage())
+    logging.getLogger("asyncrdzv").addHandler(handler)
+    return found
+
+
+def until_status(url, holds):
+    asyncio.run(status_when(url, holds))
+
+
+def first_to_speak(nodes):
+    by_pipe = {node._pipe: node for node in nodes}
+    return by_pipe[multiprocessing.connection.wait(by_pipe, PATIENCE)[0]]

@@ -1,6 +1,7 @@
 """Ending this process's collectives from outside, when the round cannot go on."""
 
 import contextlib
+import dis
 import os
 import re
 import threading
@@ -14,11 +15,17 @@ import torch.distributed as dist
 
 from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._runtime import bridge
+from asyncrdzv.torch._c10d import debug
 
 _LAST_TAG = 2**31 - 1
 _AGAIN_SECONDS = 0.1
 # gloo raises plain RuntimeErrors, and torch passes on only the text of some of NCCL's.
-_TRANSPORT = re.compile(r"gloo/transport/|pair closure|connectFullMesh|NCCL communicator was abort")
+_TRANSPORT = re.compile(
+    "gloo/transport/|pair closure|connectFullMesh|failed to pass monitoredBarrier"
+    "|NCCL communicator was abort"
+)
+# DDP reduces inside `backward`, and compiled code calls collectives as operators.
+_CALLERS = re.compile(r"torch\.(distributed|nn\.parallel|autograd|futures|_ops)\b")
 
 
 def is_transport_error(error: BaseException) -> bool:
@@ -26,6 +33,29 @@ def is_transport_error(error: BaseException) -> bool:
     return isinstance(error, dist.DistBackendError | dist.DistNetworkError) or (
         isinstance(error, RuntimeError) and _TRANSPORT.search(str(error)) is not None
     )
+
+
+def may_be_a_collectives(error: BaseException) -> bool:
+    """Whether `error` has come out of a collective, as far as the place that raised it shows."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or not isinstance(error, RuntimeError):
+        return False
+    code = last.tb_frame.f_code
+    if _CALLERS.match(last.tb_frame.f_globals.get("__name__", "")):
+        return True
+    # `work.wait()` has no frame of its own.
+    return "wait" in code.co_names and dis.opname[code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and those that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
@@ -47,6 +77,9 @@ def abort_collectives() -> None:
     for group, names in groups:
         if "cpu:gloo" in names and group.size() > 1:
             _close_gloo(group)
+    for checker in debug.checkers():
+        if checker.size() > 1:
+            _close_gloo(checker)
     for abort in aborts:
         abort.join()
 

@@ -16,11 +16,13 @@ from asyncrdzv._runtime import bridge
 from asyncrdzv._runtime.time import Deadline, Duration, seconds
 from asyncrdzv._store.layout import Text
 from asyncrdzv.errors import ConfigError, StaleRoundError
+from asyncrdzv.torch._c10d import debug
 from asyncrdzv.torch._c10d.abort import (
     abort_collectives,
     abort_when_broken,
     all_groups,
     is_transport_error,
+    may_be_a_collectives,
     uses_nccl,
 )
 from asyncrdzv.torch._c10d.interface import gloo_interface
@@ -122,17 +124,20 @@ def open_group(
             os.environ.setdefault(name, value)
     excepthook = sys.excepthook
     aborted: Future[None] = Future()
+    checkers = contextlib.ExitStack()
     store = _GroupStore.from_membership(membership)
     try:
+        checkers.enter_context(debug.noting_checkers())
         _start(handle_of(membership), store, backend, timeout)
+        debug.set_timeout(timeout)
         _outliving.clear()
         with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted:
             yield aborted
     except BaseException as error:
         # An aborted NCCL collective returns garbage, which may lead to any error at all.
-        lost = is_transport_error(error) or (
-            isinstance(error, Exception) and aborted.done() and uses_nccl()
-        )
+        garbage = isinstance(error, Exception) and aborted.done() and uses_nccl()
+        broken = membership.state in ("broken", "over")
+        lost = garbage or is_transport_error(error) or (broken and may_be_a_collectives(error))
         # Destroying is not enough to free the peers: a live DDP object keeps the connections.
         abort_collectives()
         if lost:
@@ -145,6 +150,7 @@ def open_group(
         sys.excepthook = excepthook  # Each init wraps it once more, with that round's rank.
         if dist.is_initialized():
             _destroy()
+        checkers.close()
         store.close()
         gloo_interface.forget()
 

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, Sampler
 
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._data import workers
+from asyncrdzv.torch._data.epoch_end import EpochEnd, remove_spent_hooks
 
 T = TypeVar("T")
 
@@ -63,18 +65,23 @@ class ElasticSampler(Sampler[list[int]]):
                 raise ConfigError(f"rank must be below num_replicas ({num_replicas}), not {rank}")
         self._configure(batch_size, shuffle, seed, drop_last)
         self._tracked = False
+        self._end: EpochEnd | None = None
         self.epoch = self.position = 0
         self.weight = 1.0
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. If that is the present one, keep the place in it."""
-        if whole("epoch", epoch) != self.epoch:
+        if self._end and whole("epoch", epoch) == self._end.epoch:
+            self.epoch, self.position = self._end.epoch, self._end.position
+        elif whole("epoch", epoch) != self.epoch:
             self.epoch, self.position = int(epoch), 0
+        self._end = None
 
     def track(self, loader: Iterable[T]) -> Iterator[T]:
         """Yield the rest of the epoch from `loader`, moving `position` past each batch.
 
-        A batch counts when the loop gets it, not when the loader fetches it ahead.
+        A batch counts when the loop gets it, not when the loader fetches it ahead. An
+        `ElasticState` that is committed or saved once the loop has ended resumes in the next epoch.
         """
         if isinstance(loader, DataLoader):
             source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -82,12 +89,17 @@ class ElasticSampler(Sampler[list[int]]):
                 raise ConfigError("make the DataLoader with batch_sampler=sampler")
             if not loader.in_order:
                 raise ConfigError("batches must come in order; remove in_order=False")
-        self._tracked = True
+        self._tracked, self._end = True, None
+        remove_spent_hooks()
         rank, world_size = self._rank_and_world_size()
-        for batch, (start, end) in zip(loader, self._spans(self.position), strict=True):
+        for batch, (start, end) in zip(
+            self._start(loader), self._spans(self.position), strict=True
+        ):
             self.position = end
             self.weight = len(range(start + rank, end, world_size)) * world_size / (end - start)
             yield batch
+        self._end = EpochEnd(self.epoch, self.position)
+        self._end.watch_optimizers()
 
     def __iter__(self) -> Iterator[list[int]]:
         """This rank's indices for each remaining step. Iterating moves nothing."""
@@ -114,9 +126,11 @@ class ElasticSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, int]:
         """The settings and the place, as plain numbers. All ranks have the same."""
-        return {"version": _VERSION, "size": self._size} | {
-            name: getattr(self, name) for name in _FIELDS[1:]
-        }
+        saved = {"version": _VERSION, "size": self._size}
+        saved |= {name: getattr(self, name) for name in _FIELDS[1:]}
+        if end := epoch_end_of(self):
+            saved |= {"epoch": end.epoch, "position": end.position}
+        return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the settings and the place from `state_dict`, at any world size."""
@@ -137,7 +151,19 @@ class ElasticSampler(Sampler[list[int]]):
         if position > self._size:
             raise ConfigError(f"the sampler's state is damaged: position {position} of {size}")
         self._configure(batch_size, shuffle, seed, drop_last)
-        self.epoch, self.position = epoch, position
+        self.epoch, self.position, self._end = epoch, position, None
+
+    def _start(self, loader: Iterable[T]) -> Iterator[T]:
+        """`iter(loader)`, which draws a seed, so that a resumed run draws what others do."""
+        if not isinstance(loader, DataLoader):
+            return iter(loader)
+        if self.position == 0 and not loader.persistent_workers:
+            return workers.start(loader)
+        # An undisturbed run would draw nothing here.
+        with torch.random.fork_rng(devices=[]):
+            drawn = int(torch.randint(2**62, (), device="cpu"))
+            torch.default_generator.manual_seed(_seed(f"{drawn}/{self.epoch}/{self.position}"))
+            return workers.start(loader)
 
     def _configure(self, batch_size: Any, shuffle: Any, seed: Any, drop_last: Any) -> None:
         batch_size, seed = whole("batch_size", batch_size, least=1), whole("seed", seed)
@@ -170,9 +196,25 @@ class ElasticSampler(Sampler[list[int]]):
         if not self.shuffle:
             return torch.arange(self._size, device="cpu")
         # With seed + epoch, neighbouring seeds would share all but one of their epochs.
-        digest = hashlib.sha256(f"{self.seed}/{self.epoch}".encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:4], "big"))
+        generator = torch.Generator().manual_seed(_seed(f"{self.seed}/{self.epoch}"))
         return torch.randperm(self._size, generator=generator, device="cpu")
+
+
+def epoch_end_of(sampler: ElasticSampler) -> EpochEnd | None:
+    """The end that the sampler stands at, unless the user has moved it by hand since."""
+    end: EpochEnd | None = vars(sampler)["_end"]
+    places = [(end.epoch, end.position), (end.epoch + 1, 0)] if end else []
+    return end if (sampler.epoch, sampler.position) in places else None
+
+
+def pass_epoch_end(sampler: ElasticSampler) -> None:
+    """Go on to the next epoch. A loop that counts epochs itself can still `set_epoch` this one."""
+    vars(sampler)["_end"] = EpochEnd(sampler.epoch, sampler.position)
+    sampler.epoch, sampler.position = sampler.epoch + 1, 0
+
+
+def _seed(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4], "big")
 
 
 def whole(name: str, value: object, least: int = 0) -> int:

@@ -1,37 +1,28 @@
 """Training that regroups inside the running process."""
 
 import contextlib
+import os
 import traceback
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous, handle_of
 from asyncrdzv._runtime import log
-from asyncrdzv._runtime.time import Duration, seconds
-from asyncrdzv.errors import (
-    ConfigError,
-    EtcdConnectionError,
-    JobFinishedError,
-    OutcomeUnknownError,
-    RendezvousError,
-    StaleRoundError,
-    StoreTimeoutError,
-)
-from asyncrdzv.torch._c10d.abort import is_transport_error
-from asyncrdzv.torch._c10d.group import clean_backend, group_timeout, open_group
+from asyncrdzv._runtime.time import Deadline, Duration, seconds, timeout_seconds
+from asyncrdzv.errors import ConfigError, JobFinishedError, JoinTimeoutError, StateLostError
+from asyncrdzv.torch._c10d.group import clean_backend, group_timeout
+from asyncrdzv.torch._elastic import ending
+from asyncrdzv.torch._elastic.holding import Holding
 from asyncrdzv.torch._elastic.preemption import Notice, Preempted
+from asyncrdzv.torch._elastic.round import End, Parts, Round
+from asyncrdzv.torch._elastic.run_record import RunRecord
+from asyncrdzv.torch._elastic.setbacks import Setbacks, is_setback
+from asyncrdzv.torch._state.checkpoint_writer import CheckpointWriter
+from asyncrdzv.torch._state.contents import Contents
+from asyncrdzv.torch._state.recovery import CopyRecovery
 from asyncrdzv.torch._state.state import ElasticState
-from asyncrdzv.torch._state.transfer import Peers
 
 T = TypeVar("T")
-
-_ROUND_ERRORS = (StaleRoundError, StoreTimeoutError, EtcdConnectionError, OutcomeUnknownError)
-_ATTEMPTS = 3
-_BUG_SECONDS = 1.0
-
-
-class _Regroup(BaseException):
-    """Unwinds `train` from a commit, past its `except Exception`."""
 
 
 def run_elastic(
@@ -42,11 +33,14 @@ def run_elastic(
     timeout: Duration | None = 300,
     backend: str | None = None,
     linger: Duration = 30,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_interval: Duration | None = 600,
 ) -> T | None:
     """Call `train(membership, state)` in a process group, and again after each change.
 
-    Before each call, all ranks take the state of the one with the most commits. When `train` has
-    returned on every rank, the run is finished. However this ends, the node has left.
+    Before each call, all ranks take the state of the one with the most commits, or that of a newer
+    checkpoint. When `train` has returned on every rank, the run is finished. However this ends,
+    the node has left.
 
     Args:
         rendezvous: This process's place in the job.
@@ -55,11 +49,15 @@ def run_elastic(
         timeout: For each collective, and so the longest that a hung peer can hold this rank.
         backend: By default gloo, with NCCL beside it if `state` has CUDA tensors.
         linger: For this long after the end, a node that arrives does not start training again.
+        checkpoint_dir: A folder that all nodes share, in which the state outlasts them.
+        checkpoint_interval: The time between checkpoints. With `None`, one is written only when
+            training ends or stops.
 
     Returns:
         What `train` returned, or `None` if the run ended without this node.
 
     Raises:
+        StateLostError: The run has trained, and neither a node nor a checkpoint has that state.
         SystemExit: With code 143, at the first commit after a SIGTERM.
     """
     if not isinstance(rendezvous, BlockingRendezvous):
@@ -69,119 +67,171 @@ def run_elastic(
     if not callable(train) or not isinstance(state, ElasticState):
         raise ConfigError("run_elastic takes a rendezvous, a function and an ElasticState, in turn")
     linger = seconds("linger", linger)
-    run = _Run(rendezvous, train, state, backend, timeout)
-    with run.notice.listening(), rendezvous:
-        try:
-            run.until_done(linger)
-        except Preempted:
-            log.info("leaving at commit %d, because of SIGTERM", state.commits)
-    return run.result
+    interval = timeout_seconds("checkpoint_interval", checkpoint_interval)
+    node, contents, collective_timeout = (
+        handle_of(rendezvous),
+        Contents(state),
+        group_timeout(timeout),
+    )
+    recovery = CopyRecovery(contents)
+    backend = clean_backend(backend, on_gpu=recovery.on_gpu)
+    writer = None
+    if checkpoint_dir is not None:
+        from asyncrdzv.torch._state.checkpoint_folder import CheckpointFolder  # A slow import.
+
+        writer = CheckpointWriter(CheckpointFolder(checkpoint_dir, rendezvous.run_id), interval)
+    holding = Holding(contents, recovery, writer)
+    parts = Parts(
+        holding,
+        RunRecord(node.job, holding),
+        Setbacks(),
+        Notice(),
+        backend,
+        collective_timeout,
+        node.config.settings.min_nodes,
+    )
+    return Run(rendezvous, lambda membership: train(membership, state), parts, linger).to_the_end()
 
 
-class _Run(Generic[T]):
+class Run(Generic[T]):
+    """One call of `run_elastic`: round after round, and then the way out."""
+
     def __init__(
         self,
         rendezvous: BlockingRendezvous,
-        train: Callable[[BlockingMembership, ElasticState], T],
-        state: ElasticState,
-        backend: str | None,
-        timeout: Duration | None,
+        train: Callable[[BlockingMembership], T],
+        parts: Parts,
+        linger: float,
     ) -> None:
-        self.notice = Notice()
-        self.result: T | None = None
-        self._returned = False
-        self._rendezvous, self._train, self._state = rendezvous, train, state
-        self._timeout = group_timeout(timeout)
-        self._token = 0  # That of the last round that this state was trained in.
-        state._save()
-        on_gpu = any(tensor.is_cuda for tensor in state._buffers)
-        self._backend = clean_backend(backend, on_gpu=on_gpu)
+        self._rendezvous, self._node = rendezvous, handle_of(rendezvous)
+        self._train, self._parts, self._linger = train, parts, linger
+        self._holding = parts.holding
+        #: The last round in which `train` was called.
+        self._round: Round[T] | None = None
+        #: A round has failed, and the live state may be in the middle of a step or a transfer.
+        self._dirty = False
+        #: While this node keeps out of the way: when to give up, and the record's answers by then.
+        self._aside: tuple[Deadline, int] | None = None
 
-    def until_done(self, linger: float) -> None:
-        failures, failed_at = 0, None
-        while membership := self._join():
+    def to_the_end(self) -> T | None:
+        notice, record = self._parts.notice, self._parts.record
+        with notice.listening(), contextlib.ExitStack() as after_leaving, self._rendezvous:
             try:
-                if self._round(membership):
-                    return self._finish(linger)
-            except _ROUND_ERRORS as error:
-                # A seat names a registration, so a node's replacement counts as another node.
-                place = (set(handle_of(membership).roster), self._state.commits)
-                failures = failures + 1 if place == failed_at else 1
-                failed_at = place
-                if failures == _ATTEMPTS:
-                    error.add_note(
-                        f"The same nodes failed {_ATTEMPTS} times at commit {place[1]}. Check that "
-                        "all ranks make the same collectives and commits, that they can reach one "
-                        "another, and that `timeout` is long enough."
-                    )
+                with record.following():
+                    self._play_rounds()
+            except Preempted:
+                log.info("leaving at commit %d, because of SIGTERM", self._holding.commits)
+            except (Exception, SystemExit):
+                self._wind_up(after_leaving)
+                raise
+            self._wind_up(after_leaving)
+        return self._round.result if self._round else None
+
+    def _play_rounds(self) -> None:
+        while membership := self._join():
+            round = Round[T](membership, self._parts)
+            try:
+                end = self._play(round, membership)
+            except Exception as error:
+                if not is_setback(error) or self._is_one_too_many(error, round):
                     raise
-                # The rendezvous reports a death, but knows nothing of a collective's timeout.
-                unreported = failures > 1 or "timed out" in str(error).lower()
-                (log.warning if unreported else log.info)(
-                    "regrouping after commit %d: %s", place[1], str(error)
-                )
                 _release_frames(error)
+                continue
+            if end is End.DONE:
+                return ending.finish(self._node, round.handle.token, self._linger)
+            if end is End.STAND_ASIDE:
+                self._stand_aside()
         return None
 
+    def _play(self, round: Round[T], membership: BlockingMembership) -> End:
+        def train() -> T:
+            self._round, self._dirty = round, False
+            return self._train(membership)
+
+        self._dirty = True
+        try:
+            return round.play(train)
+        except BaseException as error:
+            # After an error of the user's own, the state stays as it is for them to look at.
+            self._dirty |= is_setback(error) or isinstance(error, Preempted)
+            raise
+
+    def _is_one_too_many(self, error: Exception, round: Round[T]) -> bool:
+        # An entry names a registration, so a node's replacement counts as another node.
+        return self._parts.setbacks.note(
+            error,
+            self._holding.commits,
+            frozenset(round.handle.roster),
+            trained=round.trained,
+            overdue=round.patience.passed,
+        )
+
     def _join(self) -> BlockingMembership | None:
-        try:
-            with self.notice.idle():
-                return self._rendezvous.join()
-        except JobFinishedError:
-            if not self._returned:
-                log.warning("nothing left to train: other nodes or an operator finished the run")
-            return None
-
-    def _round(self, membership: BlockingMembership) -> bool:
-        """Train for one round. True if every rank has come to the end."""
-        with open_group(membership, self._backend, self._timeout, abort_on_rejoin=True) as aborted:
-            peers = Peers(aborted)
-            self.result, self._returned = None, False
-            self._take_best_state(membership, peers)
-
-            def commit() -> None:
-                regroup = peers.any(self.notice.given or membership.state != "current")
-                self._state._advance()
-                if regroup:
-                    raise _Regroup
-
-            self._state._in_round = commit
+        job, record = self._node.job, self._parts.record
+        while True:
             try:
-                self.result = self._train(membership, self._state)
-            except _Regroup:
-                # The first to join again breaks the round, so let all get out of the vote.
-                membership.barrier("asyncrdzv/regroup", timeout=self._timeout)
-                return False
-            except Exception as error:
-                if not isinstance(error, _ROUND_ERRORS) and not is_transport_error(error):
-                    # Let the others reach the same bug, or they would take this exit for a crash
-                    # and wait for a replacement.
-                    with contextlib.suppress(RendezvousError):
-                        membership.barrier("asyncrdzv/bug", timeout=_BUG_SECONDS)
+                with self._parts.notice.idle():
+                    membership = self._rendezvous.join()
+            except JobFinishedError:
+                if not self._round and ending.end_own_linger(job, self._join_deadline()):
+                    self._rendezvous.leave()
+                    continue
+                if self._round and self._round.returned:
+                    ending.remember(job, self._round.handle.token, self._linger)
+                else:
+                    log.warning(
+                        "nothing left to train: other nodes or an operator finished the run"
+                    )
+                return None
+            except JoinTimeoutError as error:
+                stood_by = self._holding.commits <= 0 and record.bars_a_fresh_start()
+                if stood_by and not self._has_checkpoint() and not record.a_holder_is_there():
+                    raise self._lost() from error
                 raise
-            finally:
-                self._state._in_round = None
-            self._returned = True
-            # No timeout: a rank may still be saving the model. If it dies, another must.
-            membership.barrier("asyncrdzv/returned", timeout=None)
-            return True
+            ending.forget(job)
+            return membership
 
-    def _take_best_state(self, membership: BlockingMembership, peers: Peers) -> None:
-        state = self._state
-        source = peers.best(state._saved_commits, self._token)
-        if source == membership.rank:
-            peers.send(state._snapshot)
-            state._restore(None)
-        else:
-            state._restore(peers.receive(source))
-        self._token = membership.fencing_token
-        log.info("training from commit %d, with the state of rank %d", state.commits, source)
+    def _stand_aside(self) -> None:
+        """Wait outside the job, since a node that is in it may be given a place."""
+        record = self._parts.record
+        if self._aside is None or self._aside[1] != record.answers:
+            self._aside = self._join_deadline(), record.answers
+            log.warning(
+                "%s has trained, and this node has none of its state; waiting for a node that has",
+                self._node.job,
+            )
+        self._rendezvous.leave()
+        with self._parts.notice.idle():
+            if not record.wait_for_a_holder(self._aside[0], self._has_checkpoint):
+                raise self._lost()
 
-    def _finish(self, linger: float) -> None:
-        try:
-            self._rendezvous.finish(linger)
-        except (EtcdConnectionError, OutcomeUnknownError) as error:
-            log.warning("training is done, but spares may not hear of it: %s", error)
+    def _wind_up(self, after_leaving: contextlib.ExitStack) -> None:
+        """Save the last commit unless others have it, and leave the live state at that commit."""
+        holding, round = self._holding, self._round
+        if not (round and round.others_go_on and not self._dirty):
+            holding.save()
+        if round and round.all_leave:  # Spares must not take over before it is there.
+            holding.wait_until_saved()
+        after_leaving.callback(holding.wait_until_saved)
+        if self._dirty and not (round and round.returned):
+            after_leaving.callback(holding.recovery.roll_back)
+
+    def _has_checkpoint(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self._holding.writer is not None and self._holding.writer.folder.newest() > 0
+        return False
+
+    def _join_deadline(self) -> Deadline:
+        return Deadline(self._node.config.join_timeout)
+
+    def _lost(self) -> StateLostError:
+        last = self._parts.record.last
+        assert last
+        return StateLostError(
+            f"{self._node.job} had reached at least commit {last.commits}, and no node with that "
+            f"state came back within join_timeout ({self._node.config.join_timeout:g} s); start "
+            "the nodes again to train from the beginning, with checkpoint_dir to survive this"
+        )
 
 
 def _release_frames(error: BaseException | None) -> None:

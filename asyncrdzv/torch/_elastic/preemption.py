@@ -8,24 +8,31 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from asyncrdzv.torch._data import workers
+
 
 class Preempted(BaseException):
     """Unwinds to `Notice.listening`, which ends the process."""
 
 
 class Notice:
-    """Whether SIGTERM has come. Python lets only the main thread listen."""
+    """Whether SIGTERM has come. Python lets only the main thread listen.
+
+    The signal interrupts nothing but an `idle` block. All else goes on to the next commit.
+    """
 
     def __init__(self) -> None:
         self.given = False
         self.earlier: Any = signal.SIG_DFL
-        self._idle = False
+        #: In an `idle` block, how long that may still last after the signal.
+        self._grace: float | None = None
+        self._reminder: threading.Timer | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.given = True
-        if self._idle:
-            self._idle = False
-            raise Preempted
+        if not self.given:
+            self.given = True
+            _ignore_dying_workers()
+        self._end_idleness()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -38,7 +45,7 @@ class Notice:
         self.earlier = earlier
         signal.signal(signal.SIGTERM, self)
         try:
-            with contextlib.suppress(Preempted):
+            with contextlib.suppress(Preempted), workers.shielded():
                 yield
         finally:
             signal.signal(signal.SIGTERM, earlier)
@@ -48,15 +55,44 @@ class Notice:
             raise SystemExit(128 + signal.SIGTERM)
 
     @contextlib.contextmanager
-    def idle(self) -> Iterator[None]:
-        """A block with nothing to finish, which SIGTERM ends at once."""
+    def idle(self, grace: float = 0) -> Iterator[None]:
+        """A block with nothing to finish, which SIGTERM ends after `grace` seconds."""
         try:
-            self._idle = True
+            self._grace = grace
             if self.given:
-                raise Preempted
+                self._end_idleness()
             yield
         finally:
-            self._idle = False
+            self._grace = None
+            if self._reminder:
+                self._reminder.cancel()
+
+    def _end_idleness(self) -> None:
+        grace = self._grace
+        if grace:
+            self._grace = 0
+            again = threading.get_ident(), signal.SIGTERM
+            self._reminder = threading.Timer(grace, signal.pthread_kill, again)
+            self._reminder.start()
+        elif grace is not None:
+            self._grace = None
+            raise Preempted
+
+
+def _ignore_dying_workers() -> None:
+    """torch raises wherever the program is when a loader's worker dies, as one may of this signal.
+
+    The step that is under way has its batch, and can do without.
+    """
+    earlier = signal.getsignal(signal.SIGCHLD)
+
+    def handler(number: int, frame: FrameType | None) -> None:
+        assert callable(earlier)
+        with contextlib.suppress(RuntimeError):
+            earlier(number, frame)
+
+    if callable(earlier):
+        signal.signal(signal.SIGCHLD, handler)
 
 
 def _after_fork() -> None:

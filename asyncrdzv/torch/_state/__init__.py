@@ -1,1 +1,1 @@
-"""`ElasticState`, its copy as of the last commit, and how it travels between ranks."""
+"""`ElasticState`, its last commit, how that travels between ranks, and its checkpoints."""

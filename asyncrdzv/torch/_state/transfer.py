@@ -1,124 +1,127 @@
-"""The collectives of `run_elastic` itself: the vote at a commit, and handing over the state."""
+"""Handing one rank's commit to the others."""
 
-import contextlib
-import threading
-from concurrent import futures
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from asyncrdzv.errors import StaleRoundError
-from asyncrdzv.torch._c10d.abort import abort_collectives, uses_nccl
+from asyncrdzv.torch._state.checksum import block_checksum
+from asyncrdzv.torch._state.collectives import Collectives
+from asyncrdzv.torch._state.packing import Layout, Packed
 from asyncrdzv.torch._state.tree import dumps, loads, map_tensors
 
-# Tensors from this size on travel by themselves, which saves serializing them.
+# From this size on a tensor or a block travels by itself, which saves copying it.
 _LARGE_BYTES = 2**18
-_ABORT_SECONDS = 0.1
+_BUNDLE_BYTES = 2**24
 
 
-class Peers:
-    """The ranks of the default group. `aborted` is done once its collectives are being aborted."""
+class StateTransfer:
+    """Moves the blocks of the source's commit to the ranks that lack them, and no others.
 
-    def __init__(self, aborted: futures.Future[None]) -> None:
-        self._aborted = aborted
-        self._nccl = uses_nccl()
-        self._device = "cuda" if self._nccl else "cpu"
-        self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
+    Every rank makes the same calls: `layout`, `lacking`, and then `move`.
+    """
 
-    def any(self, vote: bool) -> bool:
-        """Whether any rank votes yes. If it returns, this rank's earlier collectives were sound."""
-        votes = torch.tensor([1, vote], device=self._device)
-        self._wait(dist.all_reduce(votes, async_op=True))
-        present, ayes = votes.tolist()
-        if present != self._world_size or (self._nccl and self._aborted.done()):
-            raise StaleRoundError("the collectives were aborted; join again")
-        return bool(ayes)
+    def __init__(self, collectives: Collectives, source: int) -> None:
+        self._collectives = collectives
+        self._source = source
+        self.rank, self.is_source = collectives.rank, collectives.rank == source
 
-    def best(self, *score: int) -> int:
-        """The rank with the highest score; of equals, the lowest."""
-        mine = torch.tensor(score, device=self._device)
-        scores = [torch.zeros_like(mine) for _ in range(self._world_size)]
-        self._wait(dist.all_gather(scores, mine, async_op=True))
-        self._confirm()
-        table = torch.stack(scores).tolist()
-        return table.index(max(table))
+    def layout(self, own: Packed | None) -> Layout:
+        if self.is_source:
+            assert own
+            if self._collectives.world_size > 1:
+                self._collectives.broadcast_bytes(own.layout.dump(), self._source)
+            return own.layout
+        return Layout.load(self._collectives.broadcast_bytes(None, self._source))
 
-    def send(self, tree: Any) -> None:
-        """Give `tree` to all the others, which call `receive`."""
-        large: list[torch.Tensor] = []
-        homes: list[str | None] = []
+    def lacking(self, layout: Layout, own: Packed | None, *, compare: bool) -> list[set[int]]:
+        """For each rank, the blocks that it needs. `own` is its commit, if that may be the same.
 
-        def set_aside(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.layout != torch.strided or tensor.nbytes < _LARGE_BYTES:
-                homes.append(None)
-                return tensor
-            homes.append(tensor.device.type)
-            large.append(tensor)
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        Without `compare`, which says that some rank has such a commit, nothing is looked at.
+        """
+        everything, ranks = set(range(len(layout.sizes))), range(self._collectives.world_size)
+        if not compare:
+            return [set() if rank == self._source else everything for rank in ranks]
+        mine = [(len(block), block_checksum(block)) for block in own.blocks] if own else []
+        wanted = torch.tensor(mine if self.is_source else [(0, 0)] * len(everything), device="cpu")
+        theirs = self._collectives.broadcast(wanted, self._source).tolist() if everything else []
+        same = {at for at, (a, b) in enumerate(zip(mine, theirs, strict=False)) if list(a) == b}
+        answers = self._collectives.gather(sorted(everything - same) if same else None)
+        return [everything if answer is None else set(answer) for answer in answers]
 
-        if self._world_size == 1:
-            return
-        outline = dumps((map_tensors(tree, set_aside), homes))
-        self._broadcast(torch.tensor([len(outline)], device="cpu"), self._rank)
-        self._broadcast(torch.frombuffer(outline, dtype=torch.uint8), self._rank)
-        self._confirm()
-        for tensor in large:
-            self._broadcast(tensor, self._rank)
-        self._confirm()
+    def move(self, blocks: Sequence[torch.Tensor], lacking: Sequence[set[int]]) -> None:
+        """The source sends from its `blocks`, and the others receive into theirs."""
+        by_takers: dict[tuple[int, ...], list[torch.Tensor]] = {}
+        for index, block in enumerate(blocks):
+            if takers := tuple(rank for rank, needs in enumerate(lacking) if index in needs):
+                by_takers.setdefault(takers, []).append(block)
+        for takers, shared in by_takers.items():
+            if self.is_source or self.rank in takers:
+                for bundle in _bundles(shared):
+                    self._move_bundle(bundle, takers)
+        self._collectives.confirm()
 
-    def receive(self, source: int) -> Any:
-        """What `source` sends, in new memory, so that a transfer cut short spoils nothing."""
-        size = self._broadcast(torch.tensor([1], device="cpu"), source)
-        outline = bytearray(int(size))
-        view = torch.frombuffer(outline, dtype=torch.uint8)
-        view.copy_(self._broadcast(view, source))
-        self._confirm()
-        tree, homes = loads(outline)
-        home = iter(homes)
-
-        def fill(tensor: torch.Tensor) -> torch.Tensor:
-            if (device := next(home)) is None:
-                return tensor
-            return self._broadcast(torch.empty_like(tensor, device=self._device), source).to(device)
-
-        tree = map_tensors(tree, fill)
-        self._confirm()
-        return tree
-
-    def _broadcast(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
-        tensor = tensor.to(self._device).contiguous()
-        as_bytes = tensor.view(-1).view(torch.uint8)  # No backend knows every dtype.
-        self._wait(dist.broadcast(as_bytes, source, async_op=True))
-        return tensor
-
-    def _confirm(self) -> None:
-        """An aborted NCCL collective raises nothing, so ask before trusting what it brought."""
-        if self._nccl:
-            self.any(False)
-
-    def _wait(self, work: Any) -> None:
-        """`work.wait()`, but Ctrl-C ends it, and so does an abort that gloo fails to pass on."""
-        if not self._nccl:
-            done: futures.Future[None] = futures.Future()
-            work.get_future().add_done_callback(lambda _: done.set_result(None))
-            try:
-                futures.wait([done, self._aborted], return_when=futures.FIRST_COMPLETED)
-            finally:
-                if not done.done():
-                    _abandon(work, done)
-            if not done.done():
-                raise StaleRoundError("the round broke during a collective; join again")
-        work.wait()
+    def _move_bundle(self, bundle: list[torch.Tensor], takers: tuple[int, ...]) -> None:
+        collectives = self._collectives
+        whole = bundle[0] if len(bundle) == 1 else torch.cat([block.cpu() for block in bundle])
+        if len(takers) == collectives.world_size - 1:
+            whole = collectives.broadcast(whole, self._source)
+        elif self.is_source:
+            collectives.send(whole, takers)
+        else:
+            whole = collectives.receive(whole, self._source)
+        if not self.is_source:
+            for block, part in zip(bundle, whole.split([*map(len, bundle)]), strict=True):
+                if part.data_ptr() != block.data_ptr():
+                    block.copy_(part)
 
 
-def _abandon(work: Any, done: futures.Future[None]) -> None:
-    # gloo forgets to fail a message that is half sent. Such work lasts until its timeout, and
-    # whoever drops the last reference to its group has to wait for it.
-    def outlast(group: object) -> None:
-        with contextlib.suppress(RuntimeError):
-            work.wait()
+def _bundles(blocks: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    small: list[torch.Tensor] = []
+    size = 0
+    for block in blocks:
+        if len(block) >= _LARGE_BYTES:
+            yield [block]
+            continue
+        small.append(block)
+        if (size := size + len(block)) >= _BUNDLE_BYTES:
+            yield small
+            small, size = [], 0
+    if small:
+        yield small
 
-    abort_collectives()
-    if not futures.wait([done], _ABORT_SECONDS).done:
-        threading.Thread(target=outlast, args=[dist.group.WORLD], daemon=True).start()
+
+def send_whole(collectives: Collectives, tree: Mapping[str, Any]) -> None:
+    """The first release's transfer, for a round that has one of its nodes."""
+    large: list[torch.Tensor] = []
+    homes: list[str | None] = []
+
+    def set_aside(tensor: torch.Tensor) -> torch.Tensor:
+        # What travels by itself arrives contiguous, so all else goes in the outline.
+        plain = tensor.layout == torch.strided and tensor.is_contiguous()
+        if not plain or tensor.nbytes < _LARGE_BYTES:
+            homes.append(None)
+            return tensor.detach().clone()
+        homes.append(tensor.device.type)
+        large.append(tensor)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    collectives.broadcast_bytes(dumps((map_tensors(tree, set_aside), homes)), collectives.rank)
+    for tensor in large:
+        collectives.broadcast(tensor, collectives.rank)
+    collectives.confirm()
+
+
+def receive_whole(collectives: Collectives, source: int) -> dict[str, Any]:
+    """What `send_whole` sends, in new memory."""
+    outline, homes = loads(collectives.broadcast_bytes(None, source))
+    home = iter(homes)
+
+    def fill(tensor: torch.Tensor) -> torch.Tensor:
+        if (device := next(home)) is None:
+            return tensor
+        return collectives.broadcast(torch.empty_like(tensor, device=device), source).to(device)
+
+    tree: dict[str, Any] = map_tensors(outline, fill)
+    collectives.confirm()
+    return tree

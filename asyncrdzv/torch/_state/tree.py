@@ -3,45 +3,85 @@
 import copy
 import io
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from asyncrdzv.errors import ConfigError
 
-_IMMUTABLE = frozenset({bool, bytes, complex, float, int, str, type(None), torch.Size})
-_TENSORS = (torch.Tensor, torch.nn.Parameter)
+#: The keys and indices that lead to a leaf.
+Path = tuple[Any, ...]
+
 _DICTS = (dict, OrderedDict, Counter)
+_SIMPLE = frozenset({bool, bytes, complex, float, str, type(None), torch.Size, torch.dtype})
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _SHARDED = ("DTensor", "ShardedTensor")
+#: `weights_only` does not know the pickle opcode for longer integers.
+_MOST_BITS = 2032
 
-_loadable: set[type] = set()
+# pickle writes b"" as a call of `bytes`, which torch refuses though it loads all other bytes.
+torch.serialization.add_safe_globals([bytes])
 
 
-def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any], name: str = "state") -> Any:
-    """A copy of `tree` with each tensor passed through `change`, in a fixed order.
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of `tree` with each leaf passed through `change`, in a fixed order.
 
-    Refuses whatever a peer could not load safely, so that it shows now and not at a regroup.
+    numpy's numbers become Python's on the way, in keys too.
     """
     kind = type(tree)
-    if kind in _IMMUTABLE:
-        return tree
-    if kind in _TENSORS:
-        return change(tree)
     if kind in _DICTS:
         result = copy.copy(tree)  # Keeps the `_metadata` of a module's state_dict.
+        result.clear()
         for key, value in tree.items():
-            map_tensors(key, change, f"a key of {name}")
-            result[key] = map_tensors(value, change, name)
+            plain_key = key if type(key) is str else map_leaves(key, lambda leaf: leaf)
+            result[plain_key] = map_leaves(value, change)
         return result
     if kind in (list, tuple, set):
-        return kind([map_tensors(item, change, name) for item in tree])
+        return kind([map_leaves(item, change) for item in tree])
     if kind.__module__ == "numpy" and getattr(tree, "shape", None) == ():
-        return map_tensors(tree.item(), change, name)
-    if kind not in _loadable:
-        _check(tree, name)
-        _loadable.add(kind)
-    return copy.deepcopy(tree)
+        tree = tree.item()
+    return change(tree)
+
+
+def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    return map_leaves(tree, lambda leaf: change(leaf) if is_tensor(leaf) else leaf)
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf with its path. A set counts as one leaf."""
+    if type(tree) in _DICTS:
+        for key, value in tree.items():
+            yield from leaves(value, (*path, key))
+    elif type(tree) in (list, tuple):
+        for index, item in enumerate(tree):
+            yield from leaves(item, (*path, index))
+    else:
+        yield path, tree
+
+
+def is_tensor(leaf: object) -> bool:
+    return type(leaf) in _TENSORS
+
+
+def is_simple(leaf: object) -> bool:
+    """Whether `leaf` is immutable, and sure to load."""
+    return type(leaf) in _SIMPLE or (type(leaf) is int and leaf.bit_length() <= _MOST_BITS)
+
+
+def check_loadable(tree: Any, name: str) -> None:
+    """Refuse whatever `weights_only` could not load, so that it shows now and not at a regroup."""
+    if is_simple(tree) or is_tensor(tree):
+        return
+    if type(tree) in _DICTS:
+        for key, value in tree.items():
+            check_loadable(key, name)
+            check_loadable(value, name)
+    elif type(tree) in (list, tuple, set):
+        for item in tree:
+            check_loadable(item, name)
+    else:
+        _check_by_trial(tree, name)
 
 
 def dumps(tree: Any) -> bytearray:
@@ -54,17 +94,23 @@ def loads(data: bytes | bytearray) -> Any:
     """Unpickle only what torch deems safe, and put GPU tensors on this process's own GPU."""
 
     def place(storage: Any, saved_on: str) -> Any:
-        return storage.cuda() if saved_on.startswith("cuda") else storage
+        on_gpu = saved_on.startswith("cuda") and torch.cuda.is_available()
+        return storage.cuda() if on_gpu else storage
 
     return torch.load(io.BytesIO(data), weights_only=True, map_location=place)
 
 
-def _check(leaf: object, name: str) -> None:
+def _check_by_trial(leaf: object, name: str) -> None:
     kind = type(leaf).__name__
     if kind in _SHARDED:
         raise ConfigError(
             f"{name} is sharded (it holds a {kind}), so no one peer could hand it over; keep it "
             "out of ElasticState and load it from a checkpoint at the start of `train`"
+        )
+    if isinstance(leaf, torch.Tensor) and torch.nn.parameter.is_lazy(leaf):
+        raise ConfigError(
+            f"{name} has a lazy layer, whose shape is not known yet; pass one batch through it "
+            "before run_elastic"
         )
     try:
         loads(dumps(leaf))

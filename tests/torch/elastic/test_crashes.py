@@ -11,14 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv.torch import ElasticState, run_elastic
-from asyncrdzv.torch._state import transfer
-from tests.torch.nodes import LONG, die, job, starter, total
-
-
-@pytest.fixture
-def start():
-    with starter() as start:
-        yield start
+from asyncrdzv.torch._state.collectives import Collectives
+from tests.torch.nodes import LONG, die, job, total
 
 
 def fork_a_holder_of_all_sockets():
@@ -106,16 +100,16 @@ def die_while_handing_over(pipe, url, name, commits):
     state = ElasticState(tensors=[torch.full([4_000_000], commits) for _ in range(2)])
     for _ in range(commits):
         state.commit()
-    wait = transfer.Peers._wait
+    broadcast = Collectives.broadcast
 
-    def die_in_the_second_tensor(peers, work, calls=[]):  # noqa: B006
-        calls.append(work)
-        if len(calls) == 5:
+    def die_in_the_second_tensor(collectives, tensor, source, large=[]):  # noqa: B006
+        large += [tensor] * (tensor.nbytes > 10**6)
+        if len(large) == 2:
             threading.Timer(0.003, die).start()
-        wait(peers, work)
+        return broadcast(collectives, tensor, source)
 
     if name == "a":
-        transfer.Peers._wait = die_in_the_second_tensor
+        Collectives.broadcast = die_in_the_second_tensor
 
     def train(membership, state):
         state.commit()

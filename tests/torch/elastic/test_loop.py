@@ -17,15 +17,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from asyncrdzv import ConfigError, Job, Rendezvous, StaleRoundError
 from asyncrdzv.torch import ElasticSampler, ElasticState, run_elastic
-from tests.torch.nodes import LONG, die, job, starter, total
+from tests.torch.nodes import LONG, die, job, total
 
 SAMPLES, EPOCHS, STEPS = 101, 3, 21
-
-
-@pytest.fixture
-def start():
-    with starter() as start:
-        yield start
 
 
 def regression(pipe, url, name, nodes):

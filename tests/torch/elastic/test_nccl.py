@@ -10,15 +10,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv.torch import ElasticSampler, ElasticState, run_elastic
-from tests.torch.nodes import LONG, job, starter
+from tests.torch.nodes import LONG, job
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture
-def start():
-    with starter() as start:
-        yield start
 
 
 def regression(pipe, url, name, nodes, fault=None, backend=None, timeout=LONG):

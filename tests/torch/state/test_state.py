@@ -8,6 +8,8 @@ import torch
 from asyncrdzv import ConfigError
 from asyncrdzv.torch import ElasticSampler, ElasticState
 from asyncrdzv.torch._state import tree
+from asyncrdzv.torch._state.contents import Contents
+from asyncrdzv.torch._state.recovery import CopyRecovery
 
 
 def make(**extra):
@@ -27,6 +29,12 @@ def step(state):
     state.optimizer.zero_grad()
     state.schedule.step()
     state.losses.append(loss.item())
+
+
+def kept(recovery):
+    loan = recovery.lend()
+    loan.give_back()
+    return loan.packed.tree()
 
 
 def test_a_checkpoint_resumes_exactly():
@@ -61,7 +69,7 @@ def test_a_saved_state_of_version_1_loads():
 def test_rolling_back_twice_gives_the_same_steps():
     state = make()
     step(state)
-    state.commit()
+    recovery = CopyRecovery(Contents(state))
     runs = []
     for _ in range(3):
         for _ in range(3):
@@ -69,7 +77,7 @@ def test_rolling_back_twice_gives_the_same_steps():
         runs.append(state.losses)
         state.model(torch.rand(4, 2)).exp().sum().backward()
         state.half_done = True
-        state._restore(None)
+        recovery.roll_back()
         assert not hasattr(state, "half_done")
     assert runs[0] == runs[1] == runs[2]
     assert len(state.losses) == 1
@@ -77,26 +85,26 @@ def test_rolling_back_twice_gives_the_same_steps():
 
 def test_names_that_came_to_share_a_tensor_are_rolled_back_apart():
     state = ElasticState(last=torch.tensor(1), now=torch.tensor(2))
-    state.commit()
+    recovery = CopyRecovery(Contents(state))
     state.last = state.now
-    state._restore(None)
+    recovery.roll_back()
     assert (state.last, state.now) == (1, 2)
 
 
 def test_commits_reuse_their_memory_and_follow_a_change_of_shape():
     state = ElasticState(weights=torch.zeros(9), log=torch.zeros(1))
-    state.commit()
-    address = state._snapshot["weights"].data_ptr()
+    recovery = CopyRecovery(Contents(state))
+    address = kept(recovery)["weights"].data_ptr()
     state.log = torch.ones(2)
-    state.commit()
-    assert state._snapshot["weights"].data_ptr() == address
-    assert state._snapshot["log"].tolist() == [1, 1]
+    recovery.keep()
+    assert kept(recovery)["weights"].data_ptr() == address
+    assert kept(recovery)["log"].tolist() == [1, 1]
 
 
 def test_numpy_numbers_are_kept_as_plain_ones():
     state = ElasticState(rate=numpy.cos(0.0))
-    state.commit()
-    assert tree.loads(tree.dumps(state._snapshot))["rate"] == 1
+    recovery = CopyRecovery(Contents(state))
+    assert tree.loads(tree.dumps(kept(recovery)))["rate"] == 1
 
 
 class Trap:

@@ -1,0 +1,212 @@
+"""One round: a process group, the handover, and one call of `train`."""
+
+import contextlib
+from collections.abc import Callable
+from datetime import timedelta
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+import torch.distributed as dist
+from attrs import frozen
+
+from asyncrdzv._rendezvous import BlockingMembership, handle_of
+from asyncrdzv._runtime import log
+from asyncrdzv._runtime.time import Deadline
+from asyncrdzv.errors import (
+    EtcdConnectionError,
+    OutcomeUnknownError,
+    RendezvousError,
+    StoreTimeoutError,
+)
+from asyncrdzv.torch._c10d.abort import is_transport_error
+from asyncrdzv.torch._c10d.group import open_group
+from asyncrdzv.torch._elastic.handover import Handover, Outcome, Refusal
+from asyncrdzv.torch._elastic.holding import Holding
+from asyncrdzv.torch._elastic.preemption import Notice, Preempted
+from asyncrdzv.torch._elastic.run_record import RunRecord
+from asyncrdzv.torch._elastic.setbacks import Setbacks, is_setback
+from asyncrdzv.torch._state.collectives import Collectives
+
+T = TypeVar("T")
+
+_BUG_SECONDS = 1.0
+#: How long a preempted rank waits for what depends on etcd.
+_HURRY_SECONDS = 2.0
+#: How long etcd may be silent at the end of training, when it is the only way to meet.
+_SILENCE_SECONDS = 10.0
+
+
+class End(Enum):
+    DONE = auto()
+    REGROUP = auto()
+    STAND_ASIDE = auto()
+
+
+@frozen
+class Parts:
+    """What all the rounds of one `run_elastic` share."""
+
+    holding: Holding
+    record: RunRecord
+    setbacks: Setbacks
+    notice: Notice
+    backend: str
+    timeout: timedelta
+    min_nodes: int
+
+
+class _Regroup(BaseException):
+    """Unwinds `train` from a commit, past its `except Exception`."""
+
+
+class _Certain(BaseException):
+    """Carries an error that is no fault of the round's past `open_group`, which might think so."""
+
+
+class Round(Generic[T]):
+    """This rank's part in one round. Its attributes say how far that came, however it ended."""
+
+    def __init__(self, membership: BlockingMembership, parts: Parts) -> None:
+        self._membership, self._parts, self._holding = membership, parts, parts.holding
+        self.handle = handle_of(membership)
+        self.trained = self.returned = False
+        self.result: T | None = None
+        #: Passes once there has been no commit for as long as a collective may wait.
+        self.patience = Deadline()
+        #: This rank leaves, and the vote has shown that enough stay to go on.
+        self.others_go_on = False
+        #: All ranks are known to leave, so that no state stays behind.
+        self.all_leave = False
+
+    def play(self, train: Callable[[], T]) -> End:
+        parts = self._parts
+        try:
+            with contextlib.ExitStack() as stack:
+                with parts.notice.idle(_HURRY_SECONDS):
+                    aborted = stack.enter_context(
+                        open_group(
+                            self._membership, parts.backend, parts.timeout, abort_on_rejoin=True
+                        )
+                    )
+                self._collectives = Collectives(aborted)
+                if (outcome := self._hand_over()) is not Outcome.TRAIN:
+                    return End.STAND_ASIDE if outcome is Outcome.STAND_ASIDE else End.REGROUP
+                if self._is_scribe:
+                    stack.enter_context(parts.record.keeping(self.handle))
+                return self._train(train)
+        except _Certain as carrier:
+            (error,) = carrier.args
+        raise error
+
+    def _hand_over(self) -> Outcome:
+        parts = self._parts
+        handover = Handover(
+            self.handle, self._collectives, self._holding, parts.record, parts.setbacks
+        )
+        self._mixed, self._is_scribe = handover.mixed, handover.scribe == self.handle.rank
+        try:
+            outcome = handover.run()
+        except Refusal as refusal:
+            self._part()
+            raise _Certain(refusal.__cause__) from None
+        if outcome is not Outcome.TRAIN and not self._mixed:
+            self._part()
+        return outcome
+
+    def _train(self, train: Callable[[], T]) -> End:
+        ledger = self._holding.contents.ledger
+        self.trained, self.patience = True, Deadline(self._parts.timeout.total_seconds())
+        ledger.commit_in_round = self._commit
+        try:
+            self.result = train()
+        except _Regroup:
+            self._part()
+            return End.REGROUP
+        except Exception as error:
+            if not is_setback(error) and not is_transport_error(error):
+                self._on_own_error(error)
+            raise
+        finally:
+            ledger.commit_in_round = None
+        self.returned = True
+        self._finish_together()
+        return End.DONE
+
+    def _commit(self) -> None:
+        holding, writer, size = self._holding, self._holding.writer, self._collectives.world_size
+        preempted = self._parts.notice.given
+        changed = preempted or self._membership.state != "current"
+        due = self._is_scribe and holding.checkpoint_is_due()
+        holding.begin_commit()
+        if self._mixed:
+            (regroup,), leaving = self._collectives.count(changed), 0
+        else:
+            regroup, leaving, dues = self._collectives.count(changed, preempted, due)
+            due = bool(dues)
+        holding.commit()
+        self.patience = Deadline(self.patience.seconds)
+        too_few = size - leaving < self._parts.min_nodes
+        self.others_go_on, self.all_leave = (
+            preempted and not (too_few or self._mixed),
+            leaving == size,
+        )
+        if self._is_scribe and (holding.commits == 1 or too_few):
+            self._parts.record.update()
+        if writer and (due or too_few):
+            writer.restart_interval()
+            self._share_random_numbers()
+            if self._is_scribe or too_few:
+                holding.save()
+        if regroup:
+            raise _Regroup
+
+    def _share_random_numbers(self) -> None:
+        if not self._mixed:
+            own = self._holding.own_random_numbers()
+            self._holding.note_random_numbers(self._collectives.gather(own))
+
+    def _on_own_error(self, error: Exception) -> None:
+        if self._parts.notice.given:  # The signal may have ended a process that `train` needs.
+            log.warning("train raised after SIGTERM, so this step is lost", exc_info=error)
+            raise Preempted from None
+        # Let the others reach the same bug, or they would take this exit for a crash and wait for
+        # a replacement. If one has died instead, this is the time in which the round breaks.
+        with contextlib.suppress(RendezvousError):
+            self._membership.barrier("asyncrdzv/bug", timeout=_BUG_SECONDS)
+            self.all_leave = True
+            raise _Certain(error)
+
+    def _part(self) -> None:
+        """The first to join again breaks the round, so let all get out of the last collective."""
+        timeout = self._parts.timeout
+        with contextlib.suppress(RendezvousError, RuntimeError):
+            if self._can_meet_without_etcd():
+                self._collectives.meet(timeout)
+            else:
+                with self._parts.notice.idle(_HURRY_SECONDS):
+                    self._membership.barrier("asyncrdzv/regroup", timeout=timeout)
+
+    def _finish_together(self) -> None:
+        """No timeout: a rank may still be saving the model. If it dies, another must."""
+        holding = self._holding
+        if holding.writer and self._can_meet_without_etcd():
+            self._collectives.meet(None)
+            self._share_random_numbers()
+        if self._is_scribe:
+            holding.save()
+            holding.wait_until_saved()
+        if self._can_meet_without_etcd():
+            self._collectives.meet(None)
+            return
+        while True:
+            try:
+                self._membership.barrier("asyncrdzv/returned", timeout=_SILENCE_SECONDS)
+            except StoreTimeoutError:
+                continue
+            except (EtcdConnectionError, OutcomeUnknownError) as error:
+                log.warning("not waiting for the other ranks to return: %s", error)
+            return
+
+    def _can_meet_without_etcd(self) -> bool:
+        # `train` may have destroyed the group, as scripts for torchrun do at their end.
+        return not self._mixed and self._collectives.has_gloo and dist.is_initialized()

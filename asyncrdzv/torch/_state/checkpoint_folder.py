@@ -1,0 +1,214 @@
+"""A folder of checkpoints, which any number of nodes may write to and be killed in."""
+
+import contextlib
+import errno
+import hashlib
+import itertools
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asyncrdzv._runtime import log
+from asyncrdzv.errors import ConfigError, StateLostError
+from asyncrdzv.torch._state import checkpoint_format
+from asyncrdzv.torch._state.packing import Packed
+
+_WHOLE = re.compile(r"commit-(\d{10,})(?:\.(\d+))?")
+#: A writer whose files have not grown for this long is taken for dead.
+_STALLED_SECONDS = 3.0
+_LOOK_SECONDS = 0.05
+
+
+class Entry(NamedTuple):
+    """A checkpoint in the folder. They sort from old to new."""
+
+    commits: int
+    #: Above 0 if the name was taken, as it is by a damaged checkpoint of the same commit.
+    repeat: int
+    name: str
+
+
+class CheckpointFolder:
+    """One job's use of `checkpoint_dir`.
+
+    A checkpoint gets its name in one rename, once all of it is on the disk, and loses it in one
+    rename before it is deleted. Nothing is overwritten, and a writer deletes only what is older
+    than its own checkpoint. So no writer, however late, can spoil a newer one.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], run_id: str) -> None:
+        text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+        if not isinstance(text, str) or not text or "://" in text:
+            raise ConfigError(
+                f"checkpoint_dir must be the path of a folder that all nodes share, not "
+                f"{'a URL' if text else repr(path)}"
+            )
+        self.path = Path(text).expanduser().absolute()
+        #: The names of the checkpoints that some rank has failed to read.
+        self.damaged: set[str] = set()
+        self._run_id = run_id
+        self._scratch = f".partial-{hashlib.sha256(run_id.encode()).hexdigest()[:8]}-"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / self._new_probe()).rmdir()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise ConfigError(
+                    f"checkpoint_dir {self.path} cannot be written: {error.strerror}; choose a "
+                    "folder that all nodes share and may write to"
+                ) from None
+            log.warning("checkpoint_dir %s is on a full disk", self.path)
+
+    @contextlib.contextmanager
+    def probe(self) -> Iterator[str | None]:
+        """A new name in the folder, which other ranks can look for. `None` if none can be made."""
+        name = None
+        with contextlib.suppress(OSError):
+            name = self._new_probe()
+        try:
+            yield name
+        finally:
+            if name:
+                with contextlib.suppress(OSError):
+                    (self.path / name).rmdir()
+
+    def has(self, probe: str) -> bool:
+        return os.path.isdir(self.path / probe)
+
+    def newest(self) -> int:
+        """The count of the newest checkpoint that is not known to be damaged, or 0."""
+        return max((entry.commits for entry in self._sound()), default=0)
+
+    def load(self, above: int) -> tuple[Packed, list[Any]] | None:
+        """The newest whole checkpoint with more than `above` commits, and its random numbers."""
+        for entry in reversed(self._sound()):
+            if entry.commits <= above:
+                break
+            try:
+                loaded = checkpoint_format.read(self.path / entry.name)
+            except (ConfigError, MemoryError):
+                raise
+            except Exception as error:
+                if not (self.path / entry.name).exists():  # A newer one has just replaced it.
+                    return self.load(above)
+                log.warning("skipping the damaged checkpoint %s: %r", self.path / entry.name, error)
+                self.damaged.add(entry.name)
+            else:
+                log.info("loading the checkpoint %s", self.path / entry.name)
+                return loaded
+        if above <= 0 and (names := [entry.name for entry in self._entries()]):
+            raise StateLostError(
+                f"no checkpoint in {self.path} can be read ({', '.join(names)}); put back a whole "
+                "one, or move them away to train from the start"
+            )
+        return None
+
+    def save(self, packed: Packed, commits: int, streams: Sequence[Any], token: int) -> None:
+        """Write a checkpoint, unless the folder has or gets one that is at least as new."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if (partial := self._claim(commits)) is None:
+            return
+        try:
+            facts = {"run_id": self._run_id, "commits": commits, "fencing_token": token}
+            checkpoint_format.write(partial, packed, streams, facts)
+            _flush(partial)
+            if self._covers(commits):
+                return
+            stem = f"commit-{commits:010}"
+            names = (f"{stem}.{repeat}" if repeat else stem for repeat in itertools.count())
+            name = next(name for name in names if not os.path.lexists(self.path / name))
+            partial.rename(self.path / name)
+        except Exception:
+            if self._covers(commits):  # Its writer has cleared this one away.
+                return
+            raise
+        finally:
+            _remove(partial)
+        _flush(self.path)
+        log.info("wrote the checkpoint %s", self.path / name)
+        with contextlib.suppress(OSError):
+            self._prune(commits)
+
+    def _claim(self, commits: int) -> Path | None:
+        """An empty folder to write in. Of nodes that leave together, only one gets it."""
+        for attempt in itertools.count():
+            if self._covers(commits):
+                break
+            partial = self.path / f"{self._scratch}{commits}-{attempt}"
+            try:
+                partial.mkdir()
+            except FileExistsError:
+                _wait_for_writer(partial)
+            else:
+                return partial
+        return None
+
+    def _prune(self, commits: int) -> None:
+        for entry in [entry for entry in self._sound() if entry.commits < commits][:-1]:
+            folder = self.path / entry.name
+            manifest = _manifest(folder)
+            own = manifest.get("run_id") == self._run_id and not folder.is_symlink()
+            if own and {*os.listdir(folder)} <= {*manifest["files"], checkpoint_format.MANIFEST}:
+                folder.rename(self.path / f"{self._scratch}{entry.commits}-{secrets.token_hex(4)}")
+        for name in os.listdir(self.path):
+            left = re.fullmatch(rf"{re.escape(self._scratch)}(\d+)-\w+", name)
+            if left and int(left[1]) <= commits:
+                _remove(self.path / name)
+
+    def _covers(self, commits: int) -> bool:
+        newer = (entry for entry in self._sound() if entry.commits >= commits)
+        return any(_manifest(self.path / entry.name) for entry in newer)
+
+    def _sound(self) -> list[Entry]:
+        return [entry for entry in self._entries() if entry.name not in self.damaged]
+
+    def _entries(self) -> list[Entry]:
+        try:
+            matches = map(_WHOLE.fullmatch, os.listdir(self.path))
+        except FileNotFoundError:
+            return []
+        return sorted(Entry(int(m[1]), int(m[2] or 0), m[0]) for m in matches if m)
+
+    def _new_probe(self) -> str:
+        name = f".probe-{secrets.token_hex(8)}"
+        (self.path / name).mkdir()
+        return name
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    """Empty if it cannot be read."""
+    try:
+        manifest = checkpoint_format.read_manifest(folder)
+        return manifest if isinstance(manifest["files"], dict) else {}
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
+
+
+def _wait_for_writer(partial: Path) -> None:
+    size, grew = -1, time.monotonic()
+    while partial.exists() and time.monotonic() - grew < _STALLED_SECONDS:
+        with contextlib.suppress(OSError):
+            if (now := sum(path.stat().st_size for path in partial.iterdir())) != size:
+                size, grew = now, time.monotonic()
+        time.sleep(_LOOK_SECONDS)
+
+
+def _remove(partial: Path) -> None:
+    with contextlib.suppress(OSError):
+        for path in partial.iterdir():
+            if checkpoint_format.is_own_file(path.name):
+                path.unlink(missing_ok=True)
+        partial.rmdir()
+
+
+def _flush(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Not every file system can flush a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

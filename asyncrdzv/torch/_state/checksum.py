@@ -1,0 +1,61 @@
+"""Checksums that are equal on two machines exactly if their states are."""
+
+import ctypes
+import hashlib
+import zlib
+from collections.abc import Mapping, Set
+from typing import Any
+
+import torch
+
+from asyncrdzv.torch._state.packing import has_plain_memory, is_dense, memory_of
+from asyncrdzv.torch._state.tree import is_simple
+
+_PIECE_BYTES = 2**26
+
+
+def block_checksum(block: torch.Tensor) -> int:
+    crc = 0
+    for piece in block.split(_PIECE_BYTES):  # In pieces, for memory that is on a GPU.
+        piece = piece.cpu()
+        crc = zlib.crc32((ctypes.c_char * len(piece)).from_address(piece.data_ptr()), crc)
+    return crc
+
+
+def checksum(tree: Any) -> str:
+    """Covers values, dtypes and strides, but neither devices nor the order of dicts and sets."""
+    return hashlib.sha256(_describe(tree).encode()).hexdigest()[:16]
+
+
+def _describe(tree: Any) -> str:
+    if is_simple(tree):
+        return repr(tree)
+    if isinstance(tree, torch.Tensor):
+        return _describe_tensor(tree.detach())
+    if isinstance(tree, Mapping):
+        return f"{{{','.join(sorted(map(_describe, tree.items())))}}}"
+    if isinstance(tree, Set):
+        return f"{{{','.join(sorted(map(_describe, tree)))}}}"
+    if isinstance(tree, list | tuple):
+        return f"[{','.join(map(_describe, tree))}]"
+    # A type that the user has allowed. Its pickle and its repr may differ between processes.
+    if hasattr(tree, "tolist"):
+        return _describe(tree.tolist())
+    return type(tree).__name__
+
+
+def _describe_tensor(tensor: torch.Tensor) -> str:
+    if tensor.is_nested:
+        return _describe(tensor.unbind())
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout != torch.strided and not tensor.is_mkldnn:
+        sparse = tensor.to_sparse().coalesce()
+        return _describe([sparse.shape, sparse.indices().contiguous(), sparse.values()])
+    tensor = tensor.resolve_conj().resolve_neg()
+    if not has_plain_memory(tensor):
+        return f"{tensor.dtype}{tensor.shape}"
+    if not is_dense(tensor):
+        tensor = tensor.contiguous()
+    strides = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return f"{tensor.dtype}{tensor.shape}{strides}{block_checksum(memory_of(tensor))}"

@@ -1,0 +1,183 @@
+"""The collectives of `run_elastic` itself, which Ctrl-C and a broken round always end."""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from asyncrdzv.errors import StaleRoundError
+from asyncrdzv.torch._c10d.abort import abort_collectives, uses_nccl
+
+_ABORT_SECONDS = 0.1
+#: What each rank's message may have for `gather` to need only one collective.
+_USUAL_BYTES = 512
+#: Tags that no program's own `send` will have, and that an abort does not use.
+_MEETING_TAG, _BLOCK_TAG = 2**31 - 1000, 2**31 - 1001
+_FOR_EVER = timedelta(days=3650)
+
+
+class Collectives:
+    """The default group of one round. `aborted` is done once its collectives are being aborted.
+
+    Whatever a method returns is sound: if the round broke on the way, it raises.
+    """
+
+    def __init__(self, aborted: futures.Future[None]) -> None:
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.has_gloo = "cpu:gloo" in dist.get_backend_config()
+        self._aborted = aborted
+        self._nccl = uses_nccl()
+        self._device = "cuda" if self._nccl else "cpu"
+
+    def count(self, *votes: bool) -> list[int]:
+        """How many ranks say yes to each. If it returns, the earlier collectives were sound."""
+        tally = torch.tensor([1, *votes], device=self._device)
+        self._wait(dist.all_reduce(tally, async_op=True))
+        present, *ayes = tally.tolist()
+        if present != self.world_size or (self._nccl and self._aborted.done()):
+            raise StaleRoundError("the collectives were aborted; join again")
+        return ayes
+
+    def table(self, *numbers: int) -> list[list[int]]:
+        """Every rank's numbers, by rank."""
+        rows = self._all_gather(torch.tensor(numbers, device="cpu"))
+        return torch.stack(rows).tolist()
+
+    def gather(self, message: Any) -> list[Any]:
+        """Every rank's message, by rank. They travel as JSON."""
+        data, room = json.dumps(message).encode(), _USUAL_BYTES
+        while self.world_size > 1:
+            mine = bytearray(len(data).to_bytes(8) + data[:room].ljust(room))
+            rows = [_bytes_of(row) for row in self._all_gather(_tensor_of(mine))]
+            if (longest := max(int.from_bytes(row[:8]) for row in rows)) <= room:
+                return [json.loads(row[8:]) for row in rows]
+            room = longest
+        return [json.loads(data)]
+
+    def announce(self, message: Any, source: int) -> Any:
+        """The source's message, which travels as JSON."""
+        data = bytearray(json.dumps(message).encode()) if self.rank == source else None
+        return json.loads(self.broadcast_bytes(data, source))
+
+    def broadcast_bytes(self, data: bytearray | None, source: int) -> bytearray:
+        size = self.broadcast(torch.tensor([len(data or b"")], device="cpu"), source)
+        data = data or bytearray(int(size))
+        view = _tensor_of(data)
+        view.copy_(self.broadcast(view, source))
+        self.confirm()
+        return data
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> torch.Tensor:
+        """The source's tensor: `tensor` itself if it is contiguous and on the group's device."""
+        tensor = tensor.detach().to(self._device).contiguous()
+        as_bytes = tensor.view(-1).view(torch.uint8)  # No backend knows every dtype.
+        self._wait(dist.broadcast(as_bytes, source, async_op=True))
+        return tensor
+
+    def send(self, block: torch.Tensor, ranks: Sequence[int]) -> None:
+        block = block.to(self._device)
+        self._wait_for_messages([dist.isend(block, rank, tag=_BLOCK_TAG) for rank in ranks])
+
+    def receive(self, block: torch.Tensor, source: int) -> torch.Tensor:
+        block = block.to(self._device)
+        self._wait_for_messages([dist.irecv(block, source, tag=_BLOCK_TAG)])
+        return block
+
+    def meet(self, timeout: timedelta | None) -> None:
+        """A barrier over gloo, with a timeout of its own.
+
+        It is made of tagged messages, so it cannot be taken for a collective that another rank's
+        `train` is still in.
+        """
+
+        def note() -> torch.Tensor:
+            return torch.zeros(1, device="cpu")
+
+        def wait(works: list[Any]) -> None:
+            self._wait_aside(lambda: [work.wait(timeout or _FOR_EVER) for work in works])
+
+        if self.rank:
+            wait([dist.isend(note(), 0, tag=_MEETING_TAG), dist.irecv(note(), 0, tag=_MEETING_TAG)])
+        elif others := range(1, self.world_size):
+            wait([dist.irecv(note(), rank, tag=_MEETING_TAG) for rank in others])
+            wait([dist.isend(note(), rank, tag=_MEETING_TAG) for rank in others])
+
+    def confirm(self) -> None:
+        """An aborted NCCL collective raises nothing, so ask before trusting what it brought."""
+        if self._nccl:
+            self.count(False)
+
+    def _all_gather(self, mine: torch.Tensor) -> list[torch.Tensor]:
+        mine = mine.to(self._device)
+        rows = [torch.zeros_like(mine) for _ in range(self.world_size)]
+        self._wait(dist.all_gather(rows, mine, async_op=True))
+        self.confirm()
+        return rows
+
+    def _wait(self, work: Any) -> None:
+        """`work.wait()`, but Ctrl-C ends it, and so does an abort that gloo fails to pass on."""
+        if not self._nccl:
+            done: futures.Future[None] = futures.Future()
+            work.get_future().add_done_callback(lambda _: done.set_result(None))
+            if not self._until(done, lambda: _outlast(work.wait)):
+                raise StaleRoundError("the round broke during a collective; join again")
+        work.wait()
+
+    def _wait_for_messages(self, works: list[Any]) -> None:
+        if self._nccl:
+            for work in works:
+                work.wait()
+        else:
+            self._wait_aside(lambda: [work.wait() for work in works])
+
+    def _wait_aside(self, wait: Callable[[], object]) -> None:
+        """`_wait` for gloo's sends and receives, which have no future."""
+        done = _outlast(wait)
+        if not self._until(done, lambda: None):
+            raise StaleRoundError("the round broke during a collective; join again")
+        done.result()
+
+    def _until(self, done: futures.Future[None], if_stuck: Callable[[], object]) -> bool:
+        try:
+            futures.wait([done, self._aborted], return_when=futures.FIRST_COMPLETED)
+        finally:
+            if not done.done():
+                abort_collectives()
+                if not futures.wait([done], _ABORT_SECONDS).done:
+                    if_stuck()
+        return done.done()
+
+
+def _outlast(wait: Callable[[], object]) -> futures.Future[None]:
+    """Wait in a thread that holds the group.
+
+    gloo forgets to fail a message that is half sent. Such work lasts until its timeout, and
+    whoever drops the last reference to its group has to wait for it.
+    """
+    done: futures.Future[None] = futures.Future()
+
+    def run(group: object) -> None:
+        try:
+            wait()
+        except RuntimeError as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    threading.Thread(target=run, args=[dist.group.WORLD], daemon=True).start()
+    return done
+
+
+def _tensor_of(data: bytearray) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytearray:
+    data = bytearray(len(tensor))
+    _tensor_of(data).copy_(tensor)
+    return data

@@ -1,0 +1,219 @@
+"""What the `state_dict()` of modules, optimizers, scalers and samplers leaves out."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module, Parameter
+from torch.optim import Optimizer
+
+from asyncrdzv._runtime import log
+from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._data.sampler import ElasticSampler, epoch_end_of, pass_epoch_end
+from asyncrdzv.torch._state.tree import leaves
+
+T = TypeVar("T")
+Values = Mapping[str, Any]
+
+
+def has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def describe(values: Values) -> dict[str, Any]:
+    """Modes, frozen and tied parameters, ended epochs, and what each optimizer is and holds."""
+    parameters = named_parameters(values)
+    first_names = {id(parameter): name for name, parameter in reversed(parameters.items())}
+    return {
+        "training": {name: module.training for name, module in _named_modules(values)},
+        "requires_grad": {name: each.requires_grad for name, each in parameters.items()},
+        "ended": [
+            name
+            for name, sampler in _parts(values, ElasticSampler)
+            if (end := epoch_end_of(sampler)) and not end.step_uncommitted
+        ],
+        "ties": {
+            name: first_names[id(each)]
+            for name, each in parameters.items()
+            if first_names[id(each)] != name
+        },
+        "optimizers": {
+            name: {
+                "class": type(optimizer).__name__,
+                "groups": [
+                    [first_names.get(id(each)) for each in group["params"]]
+                    for group in optimizer.param_groups
+                ],
+            }
+            for name, optimizer in values.items()
+            if isinstance(optimizer, Optimizer)
+        },
+    }
+
+
+def restore_modes(values: Values, details: Mapping[str, Any]) -> None:
+    modules = dict(_named_modules(values))
+    for name, training in details["training"].items():
+        if name in modules:
+            modules[name].training = training
+    if missing := [name for name in details["training"] if name not in modules]:
+        log.warning(
+            "the state that was loaded has the layer state.%s, which this node lacks; make every "
+            "layer before run_elastic",
+            missing[0],
+        )
+    for name, parameter in named_parameters(values).items():
+        if parameter.is_floating_point() or parameter.is_complex():
+            parameter.requires_grad_(details["requires_grad"].get(name, parameter.requires_grad))
+
+
+def restore_epochs(values: Values, details: Mapping[str, Any]) -> None:
+    for name, sampler in _parts(values, ElasticSampler):
+        if name in details["ended"]:
+            pass_epoch_end(sampler)
+
+
+def note_commit(values: Values) -> None:
+    for _, sampler in _parts(values, ElasticSampler):
+        if end := epoch_end_of(sampler):
+            end.step_uncommitted = False
+
+
+def restore_groups(values: Values, name: str, details: Mapping[str, Any]) -> None:
+    """Give an optimizer the parameters that it had, since its state_dict only counts them."""
+    optimizer, saved = values[name], details["optimizers"].get(name)
+    if saved is None:
+        return
+    if saved["class"] != type(optimizer).__name__:
+        raise ConfigError(f"it was a {saved['class']} there, and is a {type(optimizer).__name__}")
+    parameters = named_parameters(values)
+    # Parameters that the state does not hold have no name, so they can only go by their order.
+    named = set(map(id, parameters.values()))
+    present = [each for group in optimizer.param_groups for each in group["params"]]
+    unnamed = iter(each for each in present if id(each) not in named)
+    groups = [
+        [parameters[key] if key in parameters else next(unnamed, None) for key in group]
+        for group in saved["groups"]
+    ]
+    if any(each is None for group in groups for each in group):
+        return  # Its own load_state_dict goes by position, and refuses what does not fit.
+    if _ids(groups) != _ids([group["params"] for group in optimizer.param_groups]):
+        optimizer.param_groups[:] = [optimizer.defaults | {"params": group} for group in groups]
+
+
+def mend_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], *, exact: bool) -> None:
+    """Undo what loading does to an optimizer's state, and what may have been done on the way.
+
+    torch casts it to the parameter's dtype, which ruins master weights; with `exact` that is
+    undone. And fused optimizers need it to have the parameter's strides, but do not check.
+    """
+    if not {"state", "param_groups"} <= saved.keys():
+        return
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        for parameter, index in zip(group["params"], saved_group["params"], strict=False):
+            state = optimizer.state.get(parameter, {})
+            for key, was in saved["state"].get(index, {}).items():
+                now = state.get(key)
+                if isinstance(was, str):  # torch takes text for a container, and garbles it.
+                    state[key] = was
+                if not (isinstance(now, torch.Tensor) and isinstance(was, torch.Tensor)):
+                    continue
+                if exact and was.dtype != now.dtype:
+                    now = was.to(now.device)
+                if group.get("fused") and _other_strides(now, parameter):
+                    now = torch.empty_like(parameter, dtype=now.dtype).copy_(now)
+                state[key] = now
+
+
+def drop_half_step(values: Values) -> None:
+    """Forget what a step that was cut short has left: gradients, and a scaler's stage."""
+    for _, part in _parts(values, object):
+        if isinstance(part, Module | Optimizer):
+            part.zero_grad()
+        elif isinstance(part, torch.amp.GradScaler) and part.is_enabled():
+            with contextlib.suppress(AssertionError):  # It has never scaled anything.
+                part.update(float(part.get_scale()))
+    for parameter in named_parameters(values).values():
+        parameter.grad = None
+
+
+def named_parameters(values: Values) -> dict[str, torch.Tensor]:
+    """All that an optimizer could hold, under each name that it has in the state."""
+    found: dict[str, torch.Tensor] = {}
+    for name, module in _parts(values, Module):
+        found.update(module.named_parameters(name, remove_duplicate=False))
+    for name, value in values.items():
+        for path, leaf in leaves(value, (name,)):
+            if is_trainable(leaf):
+                found[".".join(map(str, path))] = leaf
+    return found
+
+
+def is_trainable(leaf: object) -> bool:
+    return isinstance(leaf, Parameter) or (
+        isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.is_leaf
+    )
+
+
+class Skeleton:
+    """The objects of a state and the parts of each, by reference, so that growth can be undone.
+
+    It means something only in the process that made it.
+    """
+
+    def __init__(self, values: Values) -> None:
+        self.objects = {name: value for name, value in values.items() if has_state(value)}
+        self._modules = [
+            (module, type(module), [dict(table) for table in _tables(module)])
+            for _, module in _named_modules(values)
+        ]
+        self._groups = [
+            (optimizer, [list(group["params"]) for group in optimizer.param_groups])
+            for _, optimizer in _parts(values, Optimizer)
+        ]
+
+    def restore(self) -> None:
+        for module, kind, saved_tables in self._modules:
+            module.__class__ = kind  # A parametrization changes it.
+            # Buffers that are not saved are caches, which the module keeps up by itself.
+            unsaved = vars(module)["_non_persistent_buffers_set"]
+            for table, saved in zip(_tables(module), saved_tables, strict=True):
+                caches = {name: table[name] for name in unsaved if name in table}
+                table.clear()
+                table.update(saved | caches)
+        for optimizer, groups in self._groups:
+            if _ids(groups) != _ids([group["params"] for group in optimizer.param_groups]):
+                optimizer.param_groups[:] = [
+                    optimizer.defaults | {"params": list(group)} for group in groups
+                ]
+
+
+def _tables(module: Module) -> list[dict[str, Any]]:
+    """torch's public ways to list these skip repeats and `None`, and none restores their order."""
+    return [vars(module)[name] for name in ("_modules", "_parameters", "_buffers")]
+
+
+def _parts(values: Values, kind: type[T]) -> Iterator[tuple[str, T]]:
+    """The state's objects of one kind, and those inside a wrapper of the user's own."""
+    own = set(map(id, values.values()))
+    for name, value in values.items():
+        if isinstance(value, kind):
+            yield name, value
+        if has_state(value) and not isinstance(value, Module | Optimizer):
+            for key, inner in getattr(value, "__dict__", {}).items():
+                if isinstance(inner, kind) and id(inner) not in own:
+                    yield f"{name}.{key}", inner
+
+
+def _named_modules(values: Values) -> Iterator[tuple[str, Module]]:
+    for name, module in _parts(values, Module):
+        yield from module.named_modules(prefix=name)
+
+
+def _ids(groups: list[list[Any]]) -> list[list[int]]:
+    return [list(map(id, group)) for group in groups]
+
+
+def _other_strides(tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
+    return tensor.shape == parameter.shape and tensor.stride() != parameter.stride()

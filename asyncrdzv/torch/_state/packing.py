@@ -1,0 +1,198 @@
+"""A tree taken apart into an outline and blocks of memory, and put together again.
+
+Copying, sending and comparing a state all work on its blocks, which are plain bytes. So whatever
+a tensor is besides its values (dtype, strides, the memory that it shares) is kept by one piece of
+code, wherever the state goes.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+from attrs import evolve, frozen
+
+from asyncrdzv.torch._state.tree import Path, dumps, is_simple, is_tensor, leaves, loads, map_leaves
+
+#: In an outline, this text and a number stand for the tensor of that view.
+_HOLE = "\0asyncrdzv tensor "
+
+
+class View(NamedTuple):
+    """How one tensor lies in its block. `offset` is in bytes."""
+
+    block: int
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    parameter: bool
+    requires_grad: bool
+
+    def of(self, block: torch.Tensor) -> torch.Tensor:
+        start = (block.storage_offset() + self.offset) // self.dtype.itemsize
+        tensor = torch.empty(0, dtype=self.dtype, device=block.device)
+        return tensor.set_(block.untyped_storage(), start, self.shape, self.stride)
+
+
+@frozen(eq=False)
+class Layout:
+    """All of a state but the bytes of its tensors.
+
+    Tensors share a block exactly if their memory overlaps. Those that have no plain memory, such
+    as sparse or empty ones, stay in the outline.
+    """
+
+    outline: Any
+    views: list[View]
+    #: For each block: its bytes, and the type of device on which its tensors live.
+    sizes: list[int]
+    devices: list[str]
+
+    def dump(self) -> bytearray:
+        return dumps([self.outline, [tuple(view) for view in self.views], self.sizes, self.devices])
+
+    @classmethod
+    def load(cls, data: bytes | bytearray) -> Self:
+        outline, views, sizes, devices = loads(data)
+        return cls(outline, [View(*view) for view in views], sizes, devices)
+
+    def views_by_path(self) -> dict[Path, View]:
+        found = ((path, self.view_at(leaf)) for path, leaf in leaves(self.outline))
+        return {path: view for path, view in found if view}
+
+    def view_at(self, leaf: object) -> View | None:
+        """The view for which a leaf of the outline stands, if any."""
+        if type(leaf) is str and leaf.startswith(_HOLE):
+            return self.views[int(leaf.removeprefix(_HOLE))]
+        return None
+
+    def new_block(self, index: int) -> torch.Tensor:
+        device = self.devices[index]
+        if device == "cuda" and not torch.cuda.is_available():
+            device = "cpu"
+        return torch.empty(self.sizes[index], dtype=torch.uint8, device=device)
+
+
+@frozen(eq=False)
+class Packed:
+    """A layout with its blocks, each a flat tensor of bytes."""
+
+    layout: Layout
+    blocks: list[torch.Tensor]
+
+    def tree(self) -> Any:
+        """The state. Its tensors lie in the blocks, and all else is a copy."""
+
+        def fill(leaf: Any) -> Any:
+            if (view := self.layout.view_at(leaf)) is None:
+                return _own_copy(leaf)
+            tensor = view.of(self.blocks[view.block])
+            if view.parameter:
+                return torch.nn.Parameter(tensor, view.requires_grad)
+            return tensor.requires_grad_(view.requires_grad)
+
+        return map_leaves(self.layout.outline, fill)
+
+    def copy(self, spare: Sequence[torch.Tensor] = ()) -> "Packed":
+        """The same in other memory, for which it overwrites those `spare` blocks that fit."""
+        unused: dict[tuple[int, torch.device], list[torch.Tensor]] = {}
+        for block in reversed(spare):
+            unused.setdefault((len(block), block.device), []).append(block)
+        blocks = []
+        for block in self.blocks:
+            fitting = unused.get((len(block), block.device))
+            blocks.append(fitting.pop().copy_(block) if fitting else block.clone())
+        return evolve(self, blocks=blocks)
+
+
+def pack(tree: Any) -> Packed:
+    """Take `tree` apart. The blocks are its tensors' own memory, and not a copy."""
+    tensors: list[torch.Tensor] = []
+
+    def take_out(leaf: Any) -> Any:
+        if not (is_tensor(leaf) and has_plain_memory(leaf)):
+            return _own_copy(leaf)
+        tensors.append(leaf)
+        return f"{_HOLE}{len(tensors) - 1}"
+
+    outline = map_leaves(tree, take_out)
+    views: dict[int, View] = {}
+    blocks: list[torch.Tensor] = []
+    for start, end, members in _overlapping(tensors):
+        start -= start % max(tensors[index].itemsize for index in members)
+        for index in members:
+            tensor = tensors[index]
+            views[index] = View(
+                len(blocks),
+                tensor.data_ptr() - start,
+                tuple(tensor.shape),
+                tensor.stride(),
+                tensor.dtype,
+                isinstance(tensor, torch.nn.Parameter),
+                tensor.requires_grad and tensor.is_leaf,
+            )
+        blocks.append(_bytes_at(tensors[members[0]], start, end))
+    in_order = [views[index] for index in range(len(tensors))]
+    devices = [block.device.type for block in blocks]
+    return Packed(Layout(outline, in_order, [len(block) for block in blocks], devices), blocks)
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (
+        tensor.is_nested
+        or tensor.is_quantized
+        or tensor.is_meta
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or not tensor.numel()
+    )
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill their memory, in whatever order."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's own memory, as a block."""
+    return _bytes_at(tensor, tensor.data_ptr(), tensor.data_ptr() + span(tensor))
+
+
+def _bytes_at(tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
+    storage = tensor.untyped_storage()
+    block = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return block.set_(storage, start - storage.data_ptr(), (end - start,))  # type: ignore[call-overload, no-any-return]
+
+
+def _overlapping(tensors: list[torch.Tensor]) -> list[tuple[int, int, list[int]]]:
+    """Runs of memory with the tensors in each, in the order in which the tree first has them."""
+    places = [
+        (tensor.get_device(), tensor.untyped_storage().data_ptr(), tensor.data_ptr(), index)
+        for index, tensor in enumerate(tensors)
+    ]
+    runs: list[tuple[int, int, list[int]]] = []
+    last = None
+    for device, storage, start, index in sorted(places):
+        end = start + span(tensors[index])
+        if (device, storage) == last and start < runs[-1][1]:
+            runs[-1] = runs[-1][0], max(end, runs[-1][1]), [*runs[-1][2], index]
+        else:
+            runs.append((start, end, [index]))
+        last = device, storage
+    return sorted(runs, key=lambda run: min(run[2]))
+
+
+def _own_copy(leaf: Any) -> Any:
+    if is_simple(leaf):
+        return leaf
+    return leaf.detach().clone() if is_tensor(leaf) else copy.deepcopy(leaf)

@@ -1,0 +1,126 @@
+"""What the ranks hold, compare and send at the start of a round."""
+
+import random
+import time
+
+import numpy
+import torch
+
+from asyncrdzv import ConfigError, StaleRoundError
+from asyncrdzv.torch import ElasticState, run_elastic
+from asyncrdzv.torch._state.collectives import Collectives
+from tests.torch.nodes import LONG, die, job, warnings_logged
+
+
+def until_there_are(count, membership, state):
+    while state.most < count:
+        state.most = max(state.most, membership.world_size)
+        time.sleep(0.01)
+        state.commit()
+
+
+class Forgetful:
+    def __init__(self):
+        self.total = 0
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, saved):
+        pass
+
+
+def with_a_forgetful_object(pipe, url):
+    def train(membership, state):
+        assert membership.world_size == 1
+        state.meter.total = 5
+        state.commit()
+        if not warnings:
+            pipe.send("training")
+            membership.changed()
+            state.commit()
+        return warnings
+
+    warnings = warnings_logged()
+    return run_elastic(job(url, 1, 2, last_call=0), train, ElasticState(meter=Forgetful()))
+
+
+def test_a_rank_whose_state_differs_after_the_transfer_does_not_train(start, url):
+    first = start(with_a_forgetful_object, url)
+    assert first.recv() == "training"
+    error = start(with_a_forgetful_object, url).next()
+    assert isinstance(error, ConfigError)
+    assert "state.meter differs from that of rank 0" in str(error)
+    assert "has diverged" in first.recv()[0]
+
+
+def draw():
+    return torch.rand(()).item(), random.random(), numpy.random.random()
+
+
+def seed(number):
+    torch.manual_seed(number)
+    random.seed(number)
+    numpy.random.seed(number)
+
+
+def with_one_seed(pipe, url, name):
+    draws = []
+
+    def train(membership, state):
+        if name == "a" and not state.commits:
+            pipe.send("training")
+        until_there_are(3, membership, state)
+        draws.append(draw())
+        torch.distributed.barrier()
+        if len(draws) == 1:
+            raise StaleRoundError("as if a collective had failed")
+        return draws
+
+    seed(0)
+    return run_elastic(job(url, 1, 3, node_id=name, last_call=0), train, ElasticState(most=0))
+
+
+def test_random_numbers_roll_back_and_each_newcomer_gets_its_own(start, url):
+    first = start(with_one_seed, url, "a")
+    assert first.recv() == "training"
+    nodes = [first, start(with_one_seed, url, "b"), start(with_one_seed, url, "c")]
+    draws = [node.recv() for node in nodes]
+    seed(0)
+    assert draws[0][0] == draw()
+    assert all(before == after for before, after in draws)
+    assert len({number for before, _ in draws for number in before}) == 9
+
+
+def count_what_arrives(pipe, url, name):
+    arrived = []
+    for method in "broadcast", "receive":
+
+        def counting(collectives, tensor, source, real=getattr(Collectives, method)):  # noqa: B008
+            arrived.append(tensor.nbytes * (collectives.rank != source))
+            return real(collectives, tensor, source)
+
+        setattr(Collectives, method, counting)
+
+    def train(membership, state):
+        if membership.round == 1:
+            arrived.clear()
+            state.own.fill_(membership.rank)
+            state.commit()
+            torch.distributed.barrier()
+            if name == "c":
+                die()
+            state.shared.zero_()
+            state.commit()
+        return sum(arrived), state.own.unique().tolist(), state.shared.sum().item()
+
+    state = ElasticState(shared=torch.ones(1_000_000), own=torch.zeros(10_000))
+    return run_elastic(job(url, 3, node_id=name), train, state, timeout=LONG)
+
+
+def test_survivors_get_only_what_differs_while_a_newcomer_gets_all(start, url):
+    a, b, c = (start(count_what_arrives, url, name) for name in "abc")
+    c.exit_code()
+    outcomes = [node.recv() for node in (a, b, start(count_what_arrives, url, "d"))]
+    assert [outcome[1:] for outcome in outcomes] == [([0], 1_000_000)] * 3
+    assert [outcome[0] // 10_000 for outcome in outcomes] == [0, 4, 404]
