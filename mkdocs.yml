@@ -8,7 +8,9 @@ markdown_extensions:
   - admonition
   - tables
   - toc: {permalink: true}
-  - pymdownx.superfences
+  - pymdownx.superfences:
+      custom_fences:
+        - {name: mermaid, class: mermaid, format: !!python/name:pymdownx.superfences.fence_code_format ""}
   - pymdownx.snippets: {check_paths: true}
 validation:
   anchors: warn

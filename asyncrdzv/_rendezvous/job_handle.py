@@ -139,12 +139,14 @@ class JobHandle:
             await revoke(self.connection, run.lease, deadline)
         return reply.succeeded
 
-    async def try_to_revoke(self, lease: int, seconds: float) -> None:
-        """Should it fail, the lease expires."""
+    async def try_to_revoke(self, lease: int, seconds: float) -> bool:
+        """False if the lease is left to expire."""
         try:
             await revoke(self.connection, lease, Deadline(seconds))
         except RendezvousError as error:
             log.debug("%s: a lease is left to expire: %s", self, error)
+            return False
+        return True
 
     def revoke_soon(self, lease: int, seconds: float) -> None:
         self.connection.tasks.start(self.try_to_revoke(lease, seconds))

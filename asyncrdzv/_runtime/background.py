@@ -54,10 +54,6 @@ class Bridge:
         #: Why no more work is taken.
         self._unusable: str | None = None
 
-    @property
-    def exiting(self) -> bool:
-        return self._exiting.is_set()
-
     def submit(self, work: Work[T]) -> concurrent.futures.Future[T]:
         """Start `work`, from any thread. Cancelling the future cancels it."""
         if self._unusable:

@@ -17,3 +17,14 @@ def test_each_node_is_watched_by_two_or_three_and_from_another_host(hosts):
         assert (rank, rank) not in pairs
         if len(set(hosts)) > 1:
             assert any(hosts[one] != hosts[rank] for one, other in pairs if other == rank)
+
+
+@pytest.mark.parametrize("size", [6, 7, 16, 100])
+def test_with_one_node_on_each_host_half_of_them_can_die_in_a_row_and_be_seen(size):
+    round = Round(
+        1, tuple(RosterEntry("", rank, f"10.0.0.{rank * 7 % 101}:1") for rank in range(size))
+    )
+    for first in range(size):
+        dead = {(first + each) % size for each in range(size // 2)}
+        living = set(range(size)) - dead
+        assert dead <= {each.registration for rank in living for each in neighbours(round, rank)}

@@ -140,8 +140,12 @@ class World:
             assert len(moved) <= 1
         arrivals = [planner.members[each] for each in new if each not in old]
         assert arrivals == sorted(arrivals, key=lambda member: (member.host, member.node_id))
-        # 5: no hole stays open while a spare could take it
-        assert size == high or len(planner.members) - size < unit
+        # 5: no hole stays open while a spare could take it, unless that spare's host is held back
+        held = {timer.host for timer in planner.timers() if getattr(timer, "holds", False)}
+        waiting = [each for each in planner.members.values() if each.registration not in new]
+        free = [each for each in waiting if each.host not in held or each.registration in old]
+        assert size == high or len(free) < unit
+        self.seen["held back"] += len(waiting) - len(free)
         self.seen["rounds"] += 1
         self.seen["moves"] += len(moved)
         self.roster, self.number = new, round.number
@@ -211,6 +215,7 @@ def test_guarantees_hold_under_chaos():
         "moves",
         "refused",
         "left out",
+        "held back",
         "arrived",
         "died",
         "left",

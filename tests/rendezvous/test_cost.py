@@ -17,9 +17,13 @@ async def test_rounds_and_barriers_cost_each_node_a_constant(etcd, size):
     with counting(etcd) as regroup:
         await nodes[0].leave()
         await join_all(nodes[1:])
-    for cost in (first, barrier, regroup):
-        assert size - 1 <= cost["requests"] <= 6 * size
-        assert cost["events"] <= 6 * size
+    # One request a node, and a few for the coordinator. A barrier is a write, and up to two reads.
+    assert size <= first["requests"] <= size + 4
+    assert size - 1 <= regroup["requests"] <= size + 6
+    assert size <= barrier["requests"] <= 3 * size
+    assert first["events"] <= 5 * size + 4
+    assert regroup["events"] <= 5 * size + 4
+    assert barrier["events"] <= size
     assert first["events"] >= size
 
 

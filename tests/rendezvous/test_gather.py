@@ -71,3 +71,11 @@ async def test_the_limit_on_a_gathered_value(url):
     assert await m.all_gather("x", bytes(1 << 20)) == [bytes(1 << 20)]
     with pytest.raises(ConfigError, match="1 MiB"):
         await m.all_gather("x", bytes((1 << 20) + 1))
+
+
+async def test_a_timeout_covers_the_wait_for_an_earlier_call_of_the_same_name(url):
+    _, (ma, mb) = await form(url, "ab")
+    earlier = await start(ma.all_gather("x", "first", timeout=None))
+    with pytest.raises(StoreTimeoutError, match="earlier call of all_gather 'x'"):
+        await ma.all_gather("x", "second", timeout=0.05)
+    assert await mb.all_gather("x", "b") == await earlier == [b"first", b"b"]

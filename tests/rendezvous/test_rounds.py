@@ -297,6 +297,10 @@ async def test_different_settings_are_refused_and_disturb_nobody(url):
         ({"meta": {"gpus": 8}}, "strings to strings"),
         ({"meta": {"k": "x" * 4096}}, "4,096 bytes"),
         ({"lifeline": 70_000}, "port from 1 to 65535"),
+        ({"unreachable_timeout": 0.1}, "unreachable_timeout must be at least 0.5"),
+        ({"unreachable_timeout": "1"}, "unreachable_timeout must be 0 or more"),
+        ({"unreachable_timeout": 1, "lifeline": False}, "remove lifeline=False"),
+        ({"lease_ttl": 10**400}, "to 86,400 s"),
     ],
 )
 def test_bad_arguments(options, message):

@@ -89,12 +89,14 @@ class LocalNode:
         if Action.RAISE in actions and not joining:
             raise copy.copy(bug) from bug.__cause__
 
-    async def leave_unasked(self) -> None:
-        """The user has dropped this node, or the interpreter exits."""
-        # Python notes an uncaught exception here, but does not tell of `sys.exit(1)`.
-        crashed = bridge.exiting and hasattr(sys, "last_value")
+    async def leave_unasked(self, in_good_order: bool = True, patience: float = PATIENT) -> None:
+        """Leave with no caller to raise anything to, as when the user has dropped this node."""
         with contextlib.suppress(RendezvousError):  # A bug of ours, which has been logged.
-            await self.leave(not crashed, HASTY if bridge.exiting else PATIENT)
+            await self.leave(in_good_order, patience)
+
+    async def _leave_at_exit(self) -> None:
+        # Python notes an uncaught exception here, but does not tell of `sys.exit(1)`.
+        await self.leave_unasked(not hasattr(sys, "last_value"), HASTY)
 
     async def finish(self, linger: float) -> None:
         if self._registration and self.phase in life.REGISTERED:
@@ -132,7 +134,7 @@ class LocalNode:
     def _carry_out(self, action: Action, in_good_order: bool, patience: float) -> None:
         call = self._call
         if action is Action.REGISTER:
-            bridge.users.add(self.leave_unasked)
+            bridge.users.add(self._leave_at_exit)
             self._registration = Registration(self._job, self._config, self._feed)
             self._registration.begin(self._past, call.master, call.deadline, self._goodbyes)
             return
@@ -160,7 +162,7 @@ class LocalNode:
             await goodbye
         finally:
             if self.phase not in life.REGISTERED:
-                bridge.users.discard(self.leave_unasked)
+                bridge.users.discard(self._leave_at_exit)
 
     async def _wait_for_answer(self, call: _JoinCall) -> None:
         """Meanwhile, log what the node waits for, and end the wait at `join_timeout`."""

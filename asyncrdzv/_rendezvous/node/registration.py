@@ -110,7 +110,7 @@ class Registration:
             self.round.advance_by_self("over", "evicted")
         self._end()
         self._lifeline.close(farewell=False)
-        return self._job.try_to_revoke(self._lease.id, self._lease.ttl)
+        return self._revoke()
 
     async def finish(self, linger: float, deadline: Deadline) -> bool:
         """False if the node has lost its place."""
@@ -122,7 +122,7 @@ class Registration:
 
     async def holdup(self, timeout: Deadline | None) -> str:
         """What keeps the next round from forming."""
-        control = dict(self._control.keys)
+        control = {key: kv for key, kv in self._control.keys.items() if key != self._key}
         return await holdup(self._job, control, timeout, list_all=self._election.won)
 
     # Its tasks
@@ -202,6 +202,11 @@ class Registration:
         # An earlier registration of this node may have come back, and must not pass for a rival.
         self.as_past = PastRegistration(self._lease.id, 0, rolled_back=True)
         self._lose(Input.PLACE_LOST)
+
+    async def _revoke(self) -> None:
+        """Whoever waits for this waits for one try. Any more are made in the background."""
+        if not await self._job.try_to_revoke(self._lease.id, 0):
+            self._job.revoke_soon(self._lease.id, self._lease.ttl)
 
     async def _write_departure(
         self, working: RoundState | None, in_good_order: bool, deadline: Deadline

@@ -2,6 +2,7 @@
 
 A line is an input, and the lines under it that start with `>` are all that the planner does then.
 `join a@x` puts a on host x. `replace a` registers a's id anew. `takeover` starts a new planner.
+A host's timers are named like `hold:x:5` and `forgive:x:120`.
 """
 
 import itertools
@@ -14,10 +15,21 @@ from asyncrdzv._protocol.planner import Announce, Commit, LeaveOut, Planner
 from asyncrdzv._protocol.records import Changes, Member, Settings
 
 
+def name_of(timer):
+    if isinstance(timer, str):
+        return timer
+    return f"{'hold' if timer.holds else 'forgive'}:{timer.host}:{timer.seconds:g}"
+
+
+def losses(causes):
+    return (f"lost: {cause.nodes[0][0].node_id} {cause.reason}" for cause in causes)
+
+
 class Stage:
     def __init__(self):
         self.serial = itertools.count(1)
         self.members = {}
+        self.shows_losses = False
 
     def play(self, verb, words):
         if verb == "job":
@@ -29,12 +41,15 @@ class Stage:
             self.planner.adopt(old.round, old.changes)
             for member in old.members.values():
                 self.planner.put(member)
+        elif verb == "show-losses":
+            self.shows_losses = True
         elif verb == "finish":
             self.planner.finished = True
         elif verb == "timers":
-            yield " ".join(self.planner.timers()) or "none"
+            yield " ".join(map(name_of, self.planner.timers())) or "none"
         elif verb == "expire":
-            self.planner.expire(words[0], self.planner.timers()[words[0]])
+            timers = {name_of(each[0]): each for each in self.planner.timers().items()}
+            self.planner.expire(*timers[words[0]])
         else:
             for word in words:
                 self.move(verb, *word.split("@"))
@@ -55,12 +70,15 @@ class Stage:
     def carry_out(self, action):
         match action:
             case Commit(round):
+                yield from losses(round.lost) if self.shows_losses else ()
                 self.planner.adopt(round, Changes(next(self.serial)))
                 yield f"round {round.number}: " + " ".join(seat.node_id for seat in round.roster)
             case Announce(changes):
                 for cause in changes.causes[len(self.planner.changes.causes) :]:
                     names = " ".join(member.node_id for member, _ in cause.nodes)
                     yield f"{cause.state}: {names} {cause.reason}"
+                new = changes.lost[len(self.planner.changes.lost) :]
+                yield from losses(new) if self.shows_losses else ()
                 self.planner.announced(changes)
             case LeaveOut(stragglers):
                 yield "leave out " + " ".join(member.node_id for member in stragglers)

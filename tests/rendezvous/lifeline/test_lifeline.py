@@ -11,8 +11,8 @@ from asyncrdzv._rendezvous.lifeline import listener as listener_module
 from asyncrdzv._rendezvous.lifeline import sockets
 from asyncrdzv._rendezvous.lifeline.line import Finding, Line
 from asyncrdzv._rendezvous.lifeline.listener import _MOST_CALLERS, Listener
-from asyncrdzv._runtime import Tasks, handle_of
-from tests.support import form, logged, nobody_listening, node
+from asyncrdzv._runtime import Tasks, bridge, handle_of
+from tests.support import form, logged, nobody_listening, node, start, waiting
 
 HELLO = b"asyncrdzv 0000000000000007\n"
 
@@ -152,3 +152,36 @@ async def test_a_chosen_port_and_no_lifeline(url):
         _, (chosen,) = await form(url, "a", lifeline=port)
     _, (without,) = await form(url, "a", run_id="other", lifeline=False)
     assert [handle_of(m).roster[0].lifeline for m in (chosen, without)] == [f"127.0.0.1:{port}", ""]
+
+
+async def test_a_spare_stops_calling_a_listener_that_is_full():
+    async with scripted(*[HELLO] * 50) as seat:
+        assert not await dies(seat, insists=False)
+
+
+async def test_spares_do_not_insist_and_ranks_do(url):
+    (a, _), _ = await form(url, "ab")
+    spare = node(url, "s", 2)
+    joining = await start(spare.join())
+    await waiting(url, "s")
+
+    async def insists(each):
+        local = handle_of(each)._node
+        await local._phase_changed.until(lambda: local.phase.name in ("WORKING", "SPARE"))
+        return {node._insists for node in local._registration._lifeline._watched.values()}
+
+    assert [await bridge.call(insists(each)) for each in (a, spare)] == [{True}, {False}]
+    joining.cancel()
+
+
+async def test_a_listener_takes_heartbeats_and_nothing_else():
+    listener = Listener("127.0.0.1", 0, 7, Tasks(None))
+    reader, writer = await asyncio.open_connection(*listener.address.split(":"))
+    writer.write(b"???")
+    assert await reader.readline() == HELLO
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(reader.read(), 0.1)
+    writer.write(b"?!")
+    assert await reader.read() == b""
+    listener.close(farewell=False)
+    writer.close()

@@ -1,0 +1,43 @@
+import asyncio
+
+import pytest
+
+from asyncrdzv._runtime import Tasks
+
+
+async def fail(error):
+    raise error
+
+
+@pytest.mark.parametrize("error", [ValueError(), asyncio.CancelledError()], ids=repr)
+async def test_a_failure_goes_to_the_owner_and_ends_no_other_task(error):
+    failures, go = [], asyncio.Event()
+    tasks = Tasks(Tasks(None), lambda error: (failures.append(error), go.set()))
+    other = tasks.shielded(go.wait())
+    tasks.start(fail(error))
+    assert await other is True
+    assert failures == [error]
+
+
+async def test_a_cancelled_task_takes_no_step_and_the_owner_can_start_more():
+    failures = []
+    tasks = Tasks(None, failures.append)
+    tasks.start(asyncio.Event().wait())
+    await tasks.shielded(asyncio.sleep(0))
+    unstarted = tasks.start(fail(ValueError()))
+    tasks.cancel()
+    await tasks.wait()
+    assert (unstarted.done, failures) == (True, [])
+    assert await tasks.shielded(asyncio.sleep(0, "again")) == "again"
+
+
+async def test_shielded_work_outlasts_its_caller():
+    tasks, go, done = Tasks(None), asyncio.Event(), []
+
+    async def work():
+        done.append(await go.wait())
+
+    tasks.shielded(work()).cancel()
+    go.set()
+    await tasks.wait()
+    assert done == [True]
