@@ -130,6 +130,14 @@ def leads(member):
     return "\netcd_server_is_leader 1\n" in _metrics_page(member)
 
 
+def has_leader(member):
+    return "\netcd_server_has_leader 1\n" in _metrics_page(member)
+
+
+def watchers(etcd):
+    return int(re.search(r"\netcd_debugging_mvcc_watcher_total (\d+)", _metrics_page(etcd))[1])
+
+
 def metrics(etcd):
     """Counts of KV requests, watch events and keep-alives, by etcd's own /metrics."""
     text = _metrics_page(etcd)

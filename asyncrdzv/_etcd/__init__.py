@@ -7,8 +7,9 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from asyncrdzv._etcd.connection import Connection, UnansweredError, connect
 from asyncrdzv._etcd.failures import CompactedError, FullError, LeaseGoneError
-from asyncrdzv._etcd.lease import Lease, keep_alive, revoke
+from asyncrdzv._etcd.lease import Lease, count_keys, keep_alive, renew, revoke
 from asyncrdzv._etcd.ops import KeyValue, Reply, Span
+from asyncrdzv._etcd.races import laps
 from asyncrdzv._etcd.url import Url, parse_url
 from asyncrdzv._etcd.watch import Update, Watch
 
@@ -26,7 +27,10 @@ __all__ = [
     "Url",
     "Watch",
     "connect",
+    "count_keys",
     "keep_alive",
+    "laps",
     "parse_url",
+    "renew",
     "revoke",
 ]

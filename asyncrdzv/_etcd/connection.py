@@ -8,7 +8,7 @@ import random
 import re
 import socket
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from aetcd import rpc
@@ -17,19 +17,20 @@ from grpc.aio import Metadata
 from asyncrdzv._etcd import tls
 from asyncrdzv._etcd.failures import Busy, Setback, Silence, TokenExpired, Unwell
 from asyncrdzv._etcd.link import Link
+from asyncrdzv._etcd.login import Login
 from asyncrdzv._etcd.ops import Compare, Op, Reply
 from asyncrdzv._etcd.url import Cluster, route_source
 from asyncrdzv._runtime import Task, Tasks, bridge, log
 from asyncrdzv._runtime.time import NEVER, Deadline
-from asyncrdzv.errors import ConfigError, EtcdConnectionError, RendezvousError
+from asyncrdzv.errors import ConfigError, EtcdConnectionError
 
 T = TypeVar("T")
 
-#: Makes a member that is cut off from its leader fail, where it would keep a silent watch open.
-NEEDS_LEADER = Metadata(("hasleader", "true"))
-
-#: One try gets the time left to its deadline, within these bounds at first.
-_SHORTEST_TRY, LONGEST_TRY = 2.0, 5.0
+#: A try gets the time left to its deadline, but at least this. It waits that long for a login too,
+#: but at most `LONGEST_WAIT`, before it moves on to another member.
+_SHORTEST_TRY, LONGEST_WAIT = 2.0, 5.0
+#: When a request has had no sign of life for this long, the member gets so long to give one.
+_OVERDUE_SECONDS, _PROBE_SECONDS = 2.0, 3.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 _IDLE_SECONDS = 10.0
 
@@ -46,7 +47,11 @@ def connect(cluster: Cluster) -> "Connection":
 
 
 class Connection:
-    """One process's way to one cluster. It has at most one link, and moves on when that fails."""
+    """One process's way to one cluster. It has at most one link, and moves on when that fails.
+
+    A request may take until its deadline, however slow the link is, as long as the member shows
+    signs of life. One that does not is left after a few seconds, whatever the deadline.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -56,6 +61,7 @@ class Connection:
         self.rollbacks = 0
         #: When a try last failed, by `time.monotonic`.
         self.last_setback = -math.inf
+        #: The latest that a transaction has seen.
         self._revision = 0
         # Nodes spread over the members.
         order = random.Random().sample(cluster.endpoints, len(cluster.endpoints))
@@ -64,8 +70,12 @@ class Connection:
         self._pems: list[bytes | None] = []
         self._users = 0
         self._closer: Task | None = None
-        self._login: Metadata | None = None
-        self._login_lock = asyncio.Lock()
+        self._login = Login(cluster, self.tasks)
+        #: That of etcd's leader, as of the latest answer; 0 before the first.
+        self._term = 0
+        #: The link whose member is being probed.
+        self._probed: Link | None = None
+        self._probe_seconds = _PROBE_SECONDS
         self._forget_history()
 
     def _forget_history(self) -> None:
@@ -98,9 +108,9 @@ class Connection:
         reply = Reply(await self.unary(lambda link: link.kv.Txn, request, deadline, doubt))
         # etcd answers a transaction without operations from one member's copy, which may lag.
         if rollbacks == self.rollbacks and request.success:
-            went_back = reply.revision < known
-            self._revision = reply.revision if went_back else max(self._revision, reply.revision)
-            self.rollbacks += went_back
+            if reply.revision < known:
+                self._roll_back(reply.revision)
+            self._revision = max(self._revision, reply.revision)
         return reply
 
     async def read(self, *gets: Op, deadline: Deadline) -> Reply:
@@ -113,20 +123,17 @@ class Connection:
         deadline: Deadline,
         on_doubt: Callable[[], None] | None = None,
     ) -> Awaitable[Any]:
-        longest = LONGEST_TRY
-
         async def attempt(link: Link) -> Any:
-            nonlocal longest
-            patience = min(max(deadline.remaining, _SHORTEST_TRY), longest)
-            metadata = await self.metadata(link)
-            try:
-                with link.calling(
-                    method(link), request, timeout=patience, metadata=metadata
-                ) as call:
-                    return await call
-            except Silence:
-                longest *= 2  # It may be a large message on a slow link. Pings find a dead one.
-                raise
+            metadata = await self.metadata(link, max(deadline.remaining, _SHORTEST_TRY))
+            left = max(deadline.remaining, _SHORTEST_TRY)
+            timeout = None if left == math.inf else left
+            with (
+                link.calling(method(link), request, timeout=timeout, metadata=metadata) as call,
+                self._minding(link, metadata),
+            ):
+                response = await call
+            self.note_term(response)
+            return response
 
         if deadline is not NEVER:
             return self.retry(attempt, deadline, on_doubt)
@@ -147,7 +154,7 @@ class Connection:
         try:
             while True:
                 link = self._link = self._link or self._open()
-                answers, login, began = link.answers, self._login, time.monotonic()
+                answers, login, began = link.answers, self._login.metadata, time.monotonic()
                 try:
                     result = await attempt(link)
                 except Setback as setback:
@@ -156,7 +163,7 @@ class Connection:
                     delivered |= setback.delivered
                     silence = isinstance(setback, Silence)
                     if isinstance(setback, TokenExpired):
-                        self.forget_login(login)
+                        self._login.forget(login)
                     elif not silence or link.answers == answers:
                         await self._note_failure(link, setback)
                     if deadline.passed and (silence or tries > len(self.cluster.endpoints)):
@@ -173,18 +180,12 @@ class Connection:
         finally:
             self._release()
 
-    async def metadata(self, link: Link) -> Metadata:
+    def metadata(self, link: Link, seconds: float = LONGEST_WAIT) -> Awaitable[Metadata]:
         """What each call carries; logs in first if need be."""
-        if self.cluster.user is None:
-            return NEEDS_LEADER
-        async with self._login_lock:
-            if self._login is None:
-                self._login = await self._authenticate(link)
-            return self._login
+        return self._login.obtain(link, min(seconds, LONGEST_WAIT))
 
-    def forget_login(self, login: Metadata | None) -> None:
-        if self._login is login:
-            self._login = None
+    def note_term(self, response: Any) -> None:
+        self._term = response.header.raft_term or self._term
 
     def note_answer(self, link: Link) -> None:
         link.answers += 1
@@ -227,15 +228,59 @@ class Connection:
                 ) from None
         return Link(cluster, next(self._endpoints), self._pems)
 
-    async def _authenticate(self, link: Link) -> Metadata:
-        request = rpc.AuthenticateRequest(name=self.cluster.user, password=self.cluster.password)
+    @contextlib.contextmanager
+    def _minding(self, link: Link, metadata: Metadata) -> Iterator[None]:
+        """While the block runs, probe the member whenever it has answered nobody for a while."""
+        term = self._term
+
+        def look(answers: int) -> None:
+            if term and term != self._term and link is self._link:
+                # A write on its way to the old leader is lost, and etcd takes 7 s to say so.
+                self._drop_link()
+            elif link.answers == answers and self._probed is not link:
+                self._probed = link
+                self.tasks.start(self._probe(link, metadata))
+
+        timers: list[asyncio.TimerHandle] = []
+        _look_later(look, link, timers)
         try:
-            with link.calling(link.auth.Authenticate, request, timeout=LONGEST_TRY) as call:
-                return Metadata(*NEEDS_LEADER, ("token", (await call).token))
-        except RendezvousError as error:
-            if "authentication is not enabled" not in str(error):
-                raise
-            return NEEDS_LEADER
+            yield
+        finally:
+            timers.pop().cancel()
+
+    async def _probe(self, link: Link, metadata: Metadata) -> None:
+        answers = link.answers
+        try:
+            if response := await link.aside.probe(metadata, self._probe_seconds):
+                self.note_term(response)
+        except (Busy, TokenExpired):
+            self.note_answer(link)
+        except Setback as setback:
+            if link.answers == answers and link is self._link:
+                # etcd may only be overloaded, and starting over does not help with that.
+                self._probe_seconds = min(2 * self._probe_seconds, 8 * _PROBE_SECONDS)
+                with contextlib.suppress(ConfigError):  # The requests get it too.
+                    await self._note_failure(link, setback)
+        else:
+            self.note_answer(link)
+            self._probe_seconds = _PROBE_SECONDS
+        finally:
+            self._probed = None if self._probed is link else self._probed
+
+    def _roll_back(self, revision: int) -> None:
+        """End the watches, which would wait for the old revisions behind a proxy that stayed up."""
+        log.warning(
+            "etcd at %s has gone back from revision %d to %d; it was restored or wiped",
+            *(self.cluster, self._revision, revision),
+        )
+        self._revision = revision
+        self.rollbacks += 1
+        self._drop_link()
+
+    def _drop_link(self) -> None:
+        if link := self._link:
+            self._link = None
+            self.tasks.start(link.close())
 
     async def _note_failure(self, link: Link, setback: Setback) -> None:
         """Move on to the next member, unless another caller has."""
@@ -247,9 +292,9 @@ class Connection:
                     "cannot reach etcd at %s (%s); trying again", link.endpoint, _gist(setback)
                 )
             self._failures += 1
-            if len(self.cluster.endpoints) > 1 or not isinstance(setback, Unwell):
-                self._link = None
-                self.tasks.start(link.close())
+            if isinstance(setback, Silence):
+                self._login.suspect(link)
+            self._drop_link()  # Even one address may lead to another member next time.
             if not self._proven and not isinstance(setback, Silence | Unwell):
                 cause = await tls.diagnose(self.cluster, link.endpoint)
                 self._mistake = f"etcd at {link.endpoint} {cause}" if cause else self._mistake
@@ -280,10 +325,22 @@ class Connection:
         bridge.connections.discard(self._close)
         if self._closer:
             self._closer.cancel()
-        link, self._link, self._closer, self._login = self._link, None, None, None
+        link, self._link, self._closer = self._link, None, None
+        self._login.forget(self._login.metadata)
+        self._revision, self._term, self._probe_seconds = 0, 0, _PROBE_SECONDS
         self._forget_history()
         if link:
             await link.close()
+
+
+def _look_later(look: Callable[[int], None], link: Link, timers: list[asyncio.TimerHandle]) -> None:
+    """Call `look` now and then, with the link's answers as of the time before, until cancelled."""
+
+    def due(answers: int) -> None:
+        _look_later(look, link, timers)
+        look(answers)
+
+    timers[:] = [asyncio.get_running_loop().call_later(_OVERDUE_SECONDS, due, link.answers)]
 
 
 def _gist(setback: Setback) -> str:

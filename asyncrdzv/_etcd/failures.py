@@ -15,7 +15,7 @@ class LeaseExistsError(RendezvousError):
 
 
 class CompactedError(RendezvousError):
-    """The request named a revision that etcd no longer has."""
+    """The request named a revision that etcd no longer has: it was compacted, or restored."""
 
 
 class FullError(RendezvousError):
@@ -56,6 +56,10 @@ _BY_TEXT: dict[str, type[Exception]] = {
     "requested lease not found": LeaseGoneError,
     "lease already exists": LeaseExistsError,
     "required revision has been compacted": CompactedError,
+    "required revision is a future revision": CompactedError,
+    "rpc not supported for learner": Unwell,
+    "etcdserver: not leader": Unwell,
+    "etcdserver: not capable": Unwell,
     "failed to connect to all addresses": Unreachable,
     "errors resolving": Unreachable,
     "DNS resolution failed": Unreachable,

@@ -2,26 +2,29 @@
 
 import asyncio
 import contextlib
-import functools
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from aetcd import rpc
 
-from asyncrdzv._etcd.connection import LONGEST_TRY, Connection
-from asyncrdzv._etcd.failures import LeaseExistsError, LeaseGoneError, Setback
+from asyncrdzv._etcd.connection import LONGEST_WAIT, Connection
+from asyncrdzv._etcd.failures import LeaseExistsError, LeaseGoneError, Setback, Silence
 from asyncrdzv._etcd.link import Link
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import RendezvousError
 
+#: `etcd grpc-proxy` passes renewals on twice a second.
+_SHORTEST_WAIT = 0.7
+
 
 class Lease:
     """We pick the id, so that a grant can be repeated, and revoked even if its reply is lost."""
 
-    def __init__(self, ttl: float) -> None:
-        self.id = secrets.randbits(62) | 1 << 62
+    def __init__(self, ttl: float, bits: int | None = None) -> None:
+        """The id is made of `bits`, or of random ones."""
+        self.id = (secrets.randbits(62) if bits is None else bits % 2**62) | 1 << 62
         self.ttl = math.ceil(ttl)
 
     async def grant(self, connection: Connection, deadline: Deadline) -> None:
@@ -48,11 +51,10 @@ async def keep_alive(
     # A quarter of the TTL between renewals and another for each try leave time to give up on
     # a frozen member, and on a second one, before the lease lapses.
     quarter = ttl / 4
-    renew = functools.partial(_renew, connection, lease, min(quarter, LONGEST_TRY))
     await asyncio.sleep(quarter if fresh else 0)
     while True:
         try:
-            if await connection.retry(renew) <= 0:
+            if not await renew(connection, [lease], quarter):
                 return on_lapse()
         except LeaseGoneError:
             return on_lapse()
@@ -61,11 +63,35 @@ async def keep_alive(
         await asyncio.sleep(quarter)
 
 
-async def _renew(connection: Connection, lease: int, patience: float, link: Link) -> int:
-    requests = [rpc.LeaseKeepAliveRequest(ID=lease)]
-    method, metadata = link.leases.LeaseKeepAlive, await connection.metadata(link)
-    with link.calling(method, requests, timeout=patience, metadata=metadata) as call:
-        ttls: list[int] = [response.TTL async for response in call]
-    if not ttls:
-        raise Setback("the keep-alive stream ended without an answer")
-    return ttls[0]
+async def renew(connection: Connection, leases: Sequence[int], patience: float) -> set[int]:
+    """Renew these leases once, and return those that etcd still has. Each try gets `patience`."""
+    patience = min(max(patience, _SHORTEST_WAIT), LONGEST_WAIT)
+    requests = [rpc.LeaseKeepAliveRequest(ID=lease) for lease in leases]
+
+    async def attempt(link: Link) -> set[int]:
+        metadata, aside = await connection.metadata(link, patience), link.aside
+        method, alive = aside.leases.LeaseKeepAlive, set()
+        options = {"timeout": patience, "metadata": metadata}
+        try:
+            with aside.streaming(method, requests, **options) as (call, finish):
+                for _ in leases:
+                    if not (response := await call.read()):
+                        raise Setback("the keep-alive stream ended without an answer")
+                    connection.note_term(response)
+                    if response.TTL > 0:
+                        alive.add(response.ID)
+                finish()  # Only now, since `etcd grpc-proxy` drops the answers that it still owes.
+                await call.code()
+        except Silence:
+            # Answers on the main link keep that one in use, and say nothing of this one.
+            connection.tasks.start(link.retire(aside))
+            raise
+        return alive
+
+    return await connection.retry(attempt)
+
+
+async def count_keys(connection: Connection, lease: int, deadline: Deadline) -> int:
+    request = rpc.LeaseTimeToLiveRequest(ID=lease, keys=True)
+    reply = await connection.unary(lambda link: link.leases.LeaseTimeToLive, request, deadline)
+    return len(reply.keys)

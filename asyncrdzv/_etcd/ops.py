@@ -1,6 +1,6 @@
 """The parts of a transaction, and its reply. Every KV request of ours is one transaction."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from aetcd import rpc
@@ -81,7 +81,10 @@ def _span(where: bytes | Span) -> dict[str, Any]:
 
 
 def get(where: bytes | Span, *, oldest_first: int = False, **options: int) -> Op:
-    """`options` are those of etcd's range: `revision`, `limit`, `keys_only`, `count_only`."""
+    """`options` are those of etcd's range: `revision`, `limit`, `keys_only`, `count_only`.
+
+    From etcd 3.7 on, `keys_only` leaves out each key's lease as well as its value.
+    """
     if oldest_first:
         options.update(sort_target=rpc.RangeRequest.CREATE, sort_order=rpc.RangeRequest.ASCEND)
     return {"request_range": _span(where) | options}
@@ -98,6 +101,15 @@ def delete(where: bytes | Span) -> Op:
 def when(compares: Iterable[Compare], then: Iterable[Op], otherwise: Iterable[Op] = ()) -> Op:
     """A nested transaction. Its compares see the state from before the outermost one."""
     return {"request_txn": {"compare": [*compares], "success": [*then], "failure": [*otherwise]}}
+
+
+def puts(parts: Iterable[Op]) -> Iterator[dict[str, Any]]:
+    """The `key`, `value` and `lease` of each put, nested ones too, to read or to change."""
+    for part in parts:
+        if "request_put" in part:
+            yield part["request_put"]
+        elif nested := part.get("request_txn"):
+            yield from puts(nested["success"] + nested["failure"])
 
 
 def size(parts: Iterable[Op]) -> int:

@@ -1,17 +1,25 @@
 """A watch that outlives reconnects, and says when its reader must list the keys again."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 from aetcd import rpc
 
-from asyncrdzv._etcd.connection import LONGEST_TRY, Connection
-from asyncrdzv._etcd.failures import Setback, Silence, TokenExpired, classify
+from asyncrdzv._etcd import ops
+from asyncrdzv._etcd.connection import LONGEST_WAIT, Connection
+from asyncrdzv._etcd.failures import (
+    CompactedError,
+    FullError,
+    Setback,
+    Silence,
+    TokenExpired,
+    classify,
+)
 from asyncrdzv._etcd.link import Link
 from asyncrdzv._etcd.ops import KeyValue, Span
 from asyncrdzv._runtime import Task
+from asyncrdzv._runtime.time import NEVER
 
 
 class Update(NamedTuple):
@@ -27,7 +35,8 @@ class Watch:
     It starts from now, because a watch from a past revision waits for etcd's 100 ms tick. So its
     reader takes turns: `take()`; if that gives `None`, list the keys and say `listed(revision)`.
     That happens at the start, and after each reconnect, since older etcds can lose events there.
-    With `replay`, a reconnect goes on from the last event, and only a compaction costs a list.
+    With `replay`, a reconnect goes on from the last event, unless etcd no longer has the history
+    that led there: it was compacted, or etcd was restored from a snapshot or wiped.
     """
 
     def __init__(
@@ -40,6 +49,8 @@ class Watch:
         self._updates: list[Update] = []
         self._must_list = False
         self._revision = 0
+        #: With `replay`: when each key of the span was written, as of `_revision`.
+        self._written: dict[bytes, int] | None = None
         #: The revision from which the first stream began, until there is a second.
         self._first_began: int | None = None
         self._streams = 0
@@ -70,17 +81,21 @@ class Watch:
         if self._error:
             raise self._error
         if self._must_list:
-            self._must_list = False
+            # The list may be of an earlier revision than the last one, after a restore.
+            self._must_list, self._revision, self._written = False, 0, None
             return None
         updates, self._updates = self._updates, []
         return updates
 
-    def listed(self, revision: int) -> None:
-        """The reader has seen everything up to `revision`."""
+    def listed(self, revision: int, kvs: Iterable[KeyValue] = ()) -> None:
+        """The reader has seen everything up to `revision`. A `replay` needs the keys it found."""
         self._revision = max(self._revision, revision)
         if self._first_began is not None and self._first_began <= revision:
             self._must_list = False
         self._updates = [each for each in self._updates if each.kv.mod_revision > revision]
+        if self._replay and not self._must_list:
+            self._written = {kv.key: kv.mod_revision for kv in kvs}
+            self._note(self._updates)
 
     async def _run(self) -> None:
         self._refusals = 0
@@ -93,17 +108,15 @@ class Watch:
 
     async def _stream(self, link: Link) -> None:
         """Returns, to be called again at once, when etcd has cancelled the watch."""
-        start = self._revision + 1 if self._replay and self._revision else 0
+        start = self._revision + 1 if await self._can_resume() else 0
         create = rpc.WatchCreateRequest(
             key=self._span.start, range_end=self._span.end, start_revision=start
         )
         metadata = await self._connection.metadata(link)
-        with link.calling(link.watches.Watch, metadata=metadata) as call:
+        requests = [rpc.WatchRequest(create_request=create)]
+        with link.streaming(link.watches.Watch, requests, metadata=metadata) as (call, _):
             try:
-                async with asyncio.timeout(LONGEST_TRY):
-                    # If the call has ended already, the read says why.
-                    with contextlib.suppress(asyncio.InvalidStateError, rpc.AioRpcError):
-                        await call.write(rpc.WatchRequest(create_request=create))
+                async with asyncio.timeout(LONGEST_WAIT):
                     response = await call.read()
             except TimeoutError:
                 raise Silence("no answer in time") from None
@@ -115,7 +128,28 @@ class Watch:
             raise Setback("the watch stream ended")
         if not response.compact_revision:
             raise self._refusal(response.cancel_reason)
-        self._revision = 0
+        self._written = None
+
+    async def _can_resume(self) -> bool:
+        """Whether etcd's keys, as of the last event, are the ones that this watch has seen."""
+        if self._written is None:
+            return False
+        then = ops.get(self._span, revision=self._revision, keys_only=True)
+        try:
+            found = (await self._connection.read(then, deadline=NEVER)).found[0].kvs
+        except CompactedError:
+            return False
+        except FullError:  # Older etcds refuse even reads, so a list would fail too.
+            return True
+        return self._written == {kv.key: kv.mod_revision for kv in found}
+
+    def _note(self, updates: Iterable[Update]) -> None:
+        if self._written is not None:
+            for kv, deleted in updates:
+                if deleted:
+                    self._written.pop(kv.key, None)
+                else:
+                    self._written[kv.key] = kv.mod_revision
 
     def _receive(self, response: Any, *, resumed: bool) -> None:
         if response.created:
@@ -124,14 +158,16 @@ class Watch:
             began = response.header.revision
             self._first_began = began if self._streams == 1 else None
             # A list from before the first stream serves too, if nothing was written in between.
-            if not resumed and (self._streams > 1 or began > self._revision):
-                self._must_list, self._revision = True, 0
+            if not resumed and (self._streams > 1 or began != self._revision):
+                self._must_list, self._revision, self._written = True, 0, None
                 self._updates.clear()
         # Older etcds can repeat events. One response holds all the events of a revision.
         fresh = [event for event in response.events if event.kv.mod_revision > self._revision]
         if fresh:
             self._revision = fresh[-1].kv.mod_revision
-            self._updates += (Update(each.kv, each.type == rpc.Event.DELETE) for each in fresh)
+            updates = [Update(each.kv, each.type == rpc.Event.DELETE) for each in fresh]
+            self._updates += updates
+            self._note(updates)
         if self.news:
             self._wake()
 

@@ -42,7 +42,8 @@ class Job(Facade[JobHandle]):
     async def events(self) -> AsyncGenerator[Event, None]:
         """A `"snapshot"`, then everything that happens, in order, through all runs and for ever.
 
-        It outlasts reconnects. If etcd compacted its history during one, another snapshot comes.
+        It outlasts reconnects. If etcd compacted its history during one, or was restored to an
+        earlier state, another snapshot comes.
         """
         observer = Observer(self._handle, self._timeout)
         try:

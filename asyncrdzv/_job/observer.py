@@ -46,7 +46,7 @@ class Observer:
             elif self._must_list or watch.take() is None:
                 self._must_list = True
                 reply = await job.connection.read(ops.get(job.overview), deadline=NEVER)
-                watch.listed(reply.revision)
+                watch.listed(reply.revision, reply.found[0].kvs)
                 self._picture, self._must_list = Picture(job, reply.by_key()), False
                 self._emit([("snapshot", None)], reply.revision, time.time())
                 self._receive()

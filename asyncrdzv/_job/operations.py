@@ -2,7 +2,7 @@
 
 import contextlib
 
-from asyncrdzv._etcd import LeaseGoneError, Span, Url, connect, ops
+from asyncrdzv._etcd import LeaseGoneError, Span, Url, connect, laps, ops
 from asyncrdzv._protocol.keys import jobs_root, unescape
 from asyncrdzv._protocol.records import Ousted
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed, put
@@ -13,7 +13,7 @@ from asyncrdzv.errors import RendezvousError
 
 async def evict(job: JobHandle, node_id: str, deadline: Deadline) -> None:
     key = job.keys.member(node_id)
-    while True:
+    for _ in laps(deadline, f"evicting {node_id!r} from {job}"):
         listed = await _live_run(job, deadline)
         if key not in listed:
             raise RendezvousError(
@@ -25,7 +25,7 @@ async def evict(job: JobHandle, node_id: str, deadline: Deadline) -> None:
 
 
 async def finish(job: JobHandle, linger: float, deadline: Deadline) -> None:
-    while True:
+    for _ in laps(deadline, f"finishing {job}"):
         run = (await _live_run(job, deadline))[job.keys.run]
         with contextlib.suppress(LeaseGoneError):
             if await job.finish(run, [ops.held_by(run.key, run.lease)], linger, deadline):
@@ -33,7 +33,7 @@ async def finish(job: JobHandle, linger: float, deadline: Deadline) -> None:
 
 
 async def reset(job: JobHandle, force: bool, deadline: Deadline) -> None:
-    while True:
+    for _ in laps(deadline, f"resetting {job}"):
         listed = await _list(job, deadline)
         if (names := _node_ids(job, listed)) and not force:
             raise RendezvousError(
@@ -65,8 +65,8 @@ async def run_ids(url: Url, deadline: Deadline) -> set[str]:
 
 
 async def _list(job: JobHandle, deadline: Deadline) -> Listed:
-    get = ops.get(job.overview, keys_only=True)
-    return (await job.connection.read(get, deadline=deadline)).by_key()
+    """With the values, since the leases are needed."""
+    return (await job.connection.read(ops.get(job.overview), deadline=deadline)).by_key()
 
 
 async def _live_run(job: JobHandle, deadline: Deadline) -> Listed:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from asyncrdzv._etcd import Connection, Lease, keep_alive, revoke
-from asyncrdzv._etcd.ops import Compare
+from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._runtime import Task, bridge, log
 from asyncrdzv._runtime.time import Deadline, Signal
 from asyncrdzv.errors import RendezvousError
@@ -20,7 +20,7 @@ class Scope(ABC):
     ) -> None:
         self.connection = connection
         self.root = root
-        #: The lease of the data, or 0.
+        #: The lease of the data, or 0. `attach` may pick another.
         self.lease = lease
         #: Every request compares these.
         self.fence = fence
@@ -39,6 +39,10 @@ class Scope(ABC):
     def futility(self) -> RendezvousError | None:
         """The error for a wait whose key is absent now, if no key can be counted on to come."""
         return None
+
+    async def attach(self, parts: Sequence[Op], deadline: Deadline, *markers: bytes) -> int:
+        """Move the puts in `parts` to a cheaper lease, and return it for `markers`; or return 0."""
+        return 0
 
     @abstractmethod
     async def writer_lease(self, deadline: Deadline) -> int:

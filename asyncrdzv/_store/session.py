@@ -13,12 +13,13 @@ from asyncrdzv._etcd import (
     Reply,
     Span,
     UnansweredError,
+    laps,
     ops,
 )
 from asyncrdzv._etcd.ops import Compare, Found, Op
 from asyncrdzv._runtime.time import Deadline, Signal
 from asyncrdzv._store.scope import Scope
-from asyncrdzv.errors import EtcdConnectionError, OutcomeUnknownError
+from asyncrdzv.errors import EtcdConnectionError, OutcomeUnknownError, StoreTimeoutError
 
 T = TypeVar("T")
 
@@ -75,24 +76,24 @@ class Session:
         self._writing: set[asyncio.Task[Any] | None] = set()
         self._lane_freed = Signal()
 
-    async def fenced(self, parts: Iterable[Op], deadline: Deadline) -> Reply:
+    async def fenced(self, parts: Sequence[Op], deadline: Deadline) -> Reply:
         """Run reads, or writes that may be repeated at any later time, behind the fence."""
         scope = self.scope
-        while True:
-            scope.check()
-            try:
-                reply = await scope.connection.txn(scope.fence, parts, deadline=deadline)
-                if reply.succeeded:
-                    return reply
-            except LeaseGoneError:
-                pass
-            scope.refused()
+        scope.check()
+        await scope.attach(parts, deadline)
+        with contextlib.suppress(LeaseGoneError):
+            reply = await scope.connection.txn(scope.fence, parts, deadline=deadline)
+            if reply.succeeded:
+                return reply
+        scope.refused()
+        scope.check()
+        raise AssertionError("only a scope that can end has a fence, or a lease for its data")
 
     async def snapshot(
         self, spans: Sequence[Span], deadline: Deadline, **options: int
     ) -> tuple[list[Found], int]:
         """Any number of spans as of one revision, and that revision."""
-        while True:
+        for _ in laps(deadline, "reading keys as of one moment", StoreTimeoutError):
             found: list[Found] = []
             revision = 0
             try:
@@ -104,7 +105,8 @@ class Session:
                     revision = revision or reply.revision
             except CompactedError:
                 continue
-            return found, revision
+            break
+        return found, revision
 
     async def write(
         self,
@@ -158,9 +160,11 @@ class Session:
             doubts, inquiry = True, lane.inquiry
             return inquiry
 
-        while True:
+        scope.check()
+        own_lease = await scope.attach(body, deadline, lane.key)
+        for _ in laps(deadline, "on a write that may have been applied", OutcomeUnknownError):
             scope.check()
-            lease = await scope.writer_lease(deadline)
+            lease = own_lease or await scope.writer_lease(deadline)
             # The puts are not nested, since etcd would not hold those against its quota.
             compares = [*scope.fence, *only_if, ops.written_at(lane.key, lane.revision)]
             try:
@@ -203,6 +207,7 @@ class Session:
                     return None
                 # A try may be on its way, and `only_if` may hold again when it lands. Void it.
                 body, only_if, stamp = (), (), b"%d void" % lane.count
+        raise AssertionError("laps() ends only by raising")
 
 
 @contextlib.contextmanager

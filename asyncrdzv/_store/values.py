@@ -7,7 +7,7 @@ import itertools
 import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
-from asyncrdzv._etcd import CompactedError, KeyValue, Span, ops
+from asyncrdzv._etcd import CompactedError, KeyValue, Span, laps, ops
 from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store import layout
@@ -73,15 +73,15 @@ async def get(
     """The values at one moment, once there is a moment at which they all exist."""
 
     async def look(last: bool) -> list[bytes] | Missing:
-        while True:
+        for _ in laps(deadline, "reading a large value", StoreTimeoutError):
             found, revision = await session.snapshot([slot.value for slot in slots], deadline)
             pairs = [(slot, each.kvs) for slot, each in zip(slots, found, strict=True)]
             if absent := [slot for slot, kvs in pairs if not kvs]:
                 return _missing(absent, revision)
-            try:
-                return [await _assemble(session, *pair, revision, deadline) for pair in pairs]
-            except CompactedError:
-                continue
+            with contextlib.suppress(CompactedError):
+                whole = [await _assemble(session, *pair, revision, deadline) for pair in pairs]
+                break
+        return whole
 
     return await wait_for(session.scope, _around(slots), look, deadline, watch_first=watch_first)
 
@@ -170,13 +170,15 @@ async def update(
         try:
             old = await _assemble(session, slot, kvs, revision, deadline) if kvs else None
         except CompactedError:
+            await give_way(slot, losses, deadline)
             continue
         if (new := change(old)) is None:
             return old
         # Whatever deletes a part either writes the value too, or deletes every part.
+        # These compare with the parts, since after a restore of etcd `revision` is in the future.
         unchanged = [
-            ops.unwritten_since(slot.value, revision),
-            *(ops.exists(kv.key) for kv in kvs[:1]),
+            ops.unwritten_since(slot.value, max((kv.mod_revision for kv in kvs), default=0)),
+            *(ops.written_at(kv.key, kv.mod_revision) for kv in kvs[:1]),
         ]
         if await _replace(session, slot, new, unchanged, deadline):
             break

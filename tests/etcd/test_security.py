@@ -9,13 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 import trustme
-from aetcd import rpc
 
 from asyncrdzv import ConfigError, Job, Store, list_jobs
 from asyncrdzv._local import custom_etcd
+from tests.etcd.auth import PASSWORD, enable_auth
 from tests.support import Raw, form, join_all, node
-
-PASSWORD = "hunter2"
 
 
 @pytest.fixture(scope="module")
@@ -97,19 +95,7 @@ async def guarded():
     """The address of an etcd whose tokens last a second, and whose user may touch only /team/."""
     flags = ["--auth-token-ttl=1", "--bcrypt-cost=4"]
     async with custom_etcd(flags=lambda _: flags) as etcd:
-        raw = Raw(etcd.url)
-        rights = rpc.Permission(
-            permType=rpc.Permission.READWRITE, key=b"/team/", range_end=b"/team0"
-        )
-        for user in ("root", "trainer"):
-            await raw.call("auth", "UserAdd", rpc.AuthUserAddRequest(name=user, password=PASSWORD))
-            await raw.call("auth", "RoleAdd", rpc.AuthRoleAddRequest(name=user))
-            await raw.call(
-                "auth", "UserGrantRole", rpc.AuthUserGrantRoleRequest(user=user, role=user)
-            )
-        grant = rpc.AuthRoleGrantPermissionRequest(name="trainer", perm=rights)
-        await raw.call("auth", "RoleGrantPermission", grant)
-        await raw.call("auth", "AuthEnable", rpc.AuthEnableRequest())
+        await enable_auth(etcd.url)
         yield SimpleNamespace(address=etcd.url.partition("://")[2], member=etcd.members[0])
 
 
@@ -117,10 +103,10 @@ async def test_a_role_with_one_prefix_does_everything_while_tokens_expire(guarde
     monkeypatch.setenv("ASYNCRDZV_PASSWORD", PASSWORD)
     url = f"etcd://trainer@{guarded.address}/team"
     (a, b, _), (ma, _, _) = await form(url, "abc", 1)
-    login = Raw(url).connection._login
+    login = Raw(url).connection._login.metadata
     assert await ma.changed(2.5) is None
     await Job(url, "job").evict("c")
-    assert Raw(url).connection._login != login
+    assert Raw(url).connection._login.metadata != login
     members = await join_all([a, b])
     assert await members[0].changed(2.5) is None
     events = Job(url, "job").events()  # Its watch is the first to present the expired token.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from asyncrdzv._etcd import KeyValue, Reply, Watch, ops
+from asyncrdzv._etcd import KeyValue, Reply, Watch, laps, ops
 from asyncrdzv._protocol.records import Departure, How, Member, Settings, decode, encode
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
 from asyncrdzv._rendezvous.reports import some
@@ -62,7 +62,9 @@ class Admission:
     async def run(self) -> Reply:
         """Returns `control/` and the node's key, as of a moment when it was registered."""
         reply = await self._try_the_usual()
-        while not self._is_in(reply):
+        for _ in laps(self._deadline, f"entering {self._job}", JoinTimeoutError):
+            if self._is_in(reply):
+                break
             reply = await self._clear_the_way() or await self._try_the_usual()
         return reply
 
