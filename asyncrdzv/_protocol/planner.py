@@ -232,4 +232,5 @@ class Planner:
         survivors = {self.round.ranks[each]: member for each, member in self.rejoined.items()}
         roster = ranks.assign(survivors, self._eligible(held), size)
         entries = tuple(member.roster_entry for member in roster)
-        return Round(self.round.number + 1, entries, roster[0].master, self._unnamed_losses())
+        lost, small_leases = self._unnamed_losses(), all(each.small_leases for each in roster)
+        return Round(self.round.number + 1, entries, roster[0].master, lost, small_leases)

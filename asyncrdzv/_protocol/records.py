@@ -71,6 +71,14 @@ def _master(fields: Any) -> str:
     return master
 
 
+def _small_leases(fields: Any) -> bool:
+    return fields.get("small_leases") is True
+
+
+def _dump_small_leases(small_leases: bool) -> dict[str, bool]:
+    return {"small_leases": True} if small_leases else {}
+
+
 def _one_of(value: T, choices: tuple[T, ...]) -> T:
     return choices[choices.index(value)]
 
@@ -111,6 +119,8 @@ class Member:
     registration: int
     host: str = ""
     meta: Mapping[str, str] = field(factory=dict, hash=False)
+    #: Whether it wants a round's keys on small leases, and would help to keep those alive.
+    small_leases: bool = field(default=False, kw_only=True)
     lifeline: str = ""
     #: The fencing token of the last round that it has given up.
     gave_up: int = 0
@@ -129,6 +139,7 @@ class Member:
             "registration": f"{self.registration:x}",
             "host": self.host,
             "meta": dict(self.meta),
+            **_dump_small_leases(self.small_leases),
             "lifeline": self.lifeline,
             "gave_up": self.gave_up,
             "master": self.master,
@@ -146,6 +157,7 @@ class Member:
             _checked(fields["gave_up"], int),
             _master(fields),
             LifelineOptions.load(fields.get("lifeline_options")),
+            small_leases=_small_leases(fields),
         )
 
 
@@ -194,6 +206,8 @@ class Round:
     master: str = ""
     #: The losses in the round before, if its `Changes` did not name them all.
     lost: tuple["Cause", ...] = ()
+    #: Whether every rank has asked for `Member.small_leases`.
+    small_leases: bool = False
 
     @functools.cached_property
     def ranks(self) -> dict[int, int]:
@@ -203,7 +217,7 @@ class Round:
     def dump(self) -> dict[str, Any]:
         roster = [entry.dump() for entry in self.roster]
         fields = {"number": self.number, "master": self.master, "roster": roster}
-        return fields | _dump_lost(self.lost)
+        return fields | _dump_lost(self.lost) | _dump_small_leases(self.small_leases)
 
     @classmethod
     def load(cls, fields: Any) -> Self:
@@ -215,7 +229,8 @@ class Round:
         options = map(LifelineOptions.load, more[0]) if more else [None] * len(ids)
         lines = zip(ids, map(int, hexes, itertools.repeat(16)), lifelines, options, strict=True)
         entries = tuple(map(tuple.__new__, itertools.repeat(RosterEntry), lines))
-        round = cls(_checked(fields["number"], int), entries, _master(fields), _lost(fields))
+        number = _checked(fields["number"], int)
+        round = cls(number, entries, _master(fields), _lost(fields), _small_leases(fields))
         if len(round.ranks) != len(entries):
             raise ValueError(roster)
         return round

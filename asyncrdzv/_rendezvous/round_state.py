@@ -1,10 +1,11 @@
 """One node's part in one round: its rank, the round's state, and the fence of its store."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from attrs import evolve
 
 from asyncrdzv._etcd import CompactedError, KeyValue, ops
+from asyncrdzv._etcd.ops import Op
 from asyncrdzv._protocol.records import (
     LOSSES,
     Cause,
@@ -18,7 +19,8 @@ from asyncrdzv._protocol.records import (
 )
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.reports import Node, change_of, node_of
-from asyncrdzv._runtime import log
+from asyncrdzv._rendezvous.store_leases import StoreLeases
+from asyncrdzv._runtime import Tasks, log
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store.scope import Scope
 from asyncrdzv.errors import StaleRoundError
@@ -48,6 +50,7 @@ class RoundState(Scope):
         #: The ranks whose loss has been logged.
         self._logged: set[int | None] = {self.rank}
         self._nodes: tuple[Node, ...] | None = None
+        self._leases: StoreLeases | None = None
         fence = [
             ops.written_at(key.key, self.token),
             ops.held_by(job.keys.member(me.node_id), me.registration),
@@ -95,6 +98,21 @@ class RoundState(Scope):
         return StaleRoundError(
             f"{self} is {self.state}: {change_of(self.causes[-1])}; call join() for the next round"
         )
+
+    def use_small_leases(self, lease_ttl: float, tasks: Tasks) -> None:
+        size = len(self.record.roster)
+        self._leases = StoreLeases(
+            self, self.token, self.rank, size, lease_ttl, lambda: self.state == "current", tasks
+        )
+
+    async def attach(self, parts: Sequence[Op], deadline: Deadline, *markers: bytes) -> int:
+        if self._leases is None:
+            return 0
+        puts = list(ops.puts(parts))
+        lease = await self._leases.lease_for([*markers, *(put["key"] for put in puts)], deadline)
+        for put in puts:
+            put["lease"] = lease
+        return lease
 
     async def writer_lease(self, deadline: Deadline) -> int:
         return self.lease

@@ -23,6 +23,7 @@ from tests.benchmarks import (
     pauses,
     rounds,
     scale,
+    sites,
     stores,
     training,
 )
@@ -40,6 +41,9 @@ ROWS = {
     "store": stores.store,
     "idle": idle.idle,
     "scale": scale.scale,
+    "role": sites.role,
+    "logins": sites.logins,
+    "slow-link": sites.slow_link,
 }
 
 

@@ -18,6 +18,7 @@ from asyncrdzv._rendezvous.node.admission import Admission, PastRegistration
 from asyncrdzv._rendezvous.node.control_mirror import ControlMirror, RolledBackError
 from asyncrdzv._rendezvous.node.holdup import holdup
 from asyncrdzv._rendezvous.round_state import RoundState
+from asyncrdzv._rendezvous.store_leases import wants_small_leases
 from asyncrdzv._runtime import Tasks, Work, bridge, log
 from asyncrdzv._runtime.time import NEVER, Deadline
 from asyncrdzv.errors import EvictedError, RendezvousError
@@ -64,6 +65,7 @@ class Registration:
         self._lease = Lease(config.lease_ttl)
         self._granted = False
         self._me = Member(config.node_id, self._lease.id, config.host, config.meta)
+        self._me = evolve(self._me, small_leases=wants_small_leases(job))
         self._key = job.keys.member(config.node_id)
         self._mine = ops.held_by(self._key, self._lease.id)
         #: This machine's address on its route to etcd.
@@ -260,6 +262,8 @@ class Registration:
             return
         if not self._works and token > self._me.gave_up:
             self.round = RoundState(self._job, self._me, record, key, self._round_has_passed)
+            if record.small_leases:
+                self.round.use_small_leases(self._lease.ttl, self._tasks)
             self._tell(Input.RANKED)
         if self.round and self.round.token == token:
             self.round.follow(changes)
