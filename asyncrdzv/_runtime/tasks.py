@@ -23,35 +23,39 @@ def log_failure(error: BaseException) -> None:
 
 
 class Task:
-    """One coroutine of a `Tasks`. If it is cancelled before its first step, it takes none."""
+    """One coroutine of a `Tasks`. If it is cancelled before its first step, it takes none.
 
-    __slots__ = ("_cancelled", "_outcome", "_scope", "_work", "done")
+    It is cancelled in asyncio's way, since gRPC replaces a cancellation with one that no scope of
+    anyio's would know as its own. So a time limit around a request must be `asyncio.timeout`.
+    """
+
+    __slots__ = ("_cancelled", "_outcome", "_running", "_work", "done")
 
     def __init__(self, work: Work[Any], outcome: Outcome | None) -> None:
         self._work: Work[Any] | None = work
         self._outcome = outcome
-        self._scope: anyio.CancelScope | None = None
+        self._running: asyncio.Task[Any] | None = None
         self._cancelled = False
         self.done = False
 
     def cancel(self) -> None:
         self._cancelled = True
-        if self._scope:
-            self._scope.cancel()
+        if self._running and self._running is asyncio.current_task():
+            # It may return without another await, and then its whole group would be cancelled.
+            self._running.get_loop().call_soon(self.cancel)
+        elif self._running:
+            self._running.cancel()
 
     async def run(self, on_failure: Callable[[BaseException], None]) -> None:
         """Never raises, so that one task's end cannot take the others of its group along."""
+        self._running = asyncio.current_task()
         assert self._work
+        assert self._running
         try:
-            with anyio.CancelScope() as self._scope:
-                if not self._cancelled:
-                    self._settle(await self._work, None)
+            if not self._cancelled:
+                self._settle(await self._work, None)
         except asyncio.CancelledError as error:
-            # gRPC replaces a cancellation with one of its own, which no scope of anyio's knows.
-            # For the same reason, a time limit around a request must be `asyncio.timeout`.
-            running = asyncio.current_task()
-            asked_for = self._cancelled or (running and running.cancelling())
-            if not (asked_for or self._outcome):
+            if not (self._running.cancelling() or self._outcome):  # Nobody has asked for this.
                 on_failure(error)
         except Exception as error:
             self._settle(None, error) if self._outcome else on_failure(error)
@@ -60,7 +64,7 @@ class Task:
             if self._outcome:
                 self._outcome.cancel()
             # An error's traceback leads here. It must not lead on to the error, or to a node.
-            self._work = self._outcome = self._scope = None
+            self._work = self._outcome = self._running = None
             self.done = True
 
     def _settle(self, result: object, error: Exception | None) -> None:
@@ -130,8 +134,10 @@ class Tasks:
     async def _open_group(self) -> None:
         try:
             async with anyio.create_task_group() as self._group:
-                for task in self._unfinished:
+                first, *others = self._unfinished
+                for task in others:
                     self._group.start_soon(self._run, task, name="asyncrdzv")
+                await self._run(first)  # This task would only wait, and a new one is dear.
         finally:
             self._group = None
             self._ended.notify()
