@@ -64,7 +64,7 @@ def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
 
 def all_groups() -> dict[dist.ProcessGroup, str]:
     """With the names of their backends. torch has no public list of what `new_group` has made."""
-    return dict(dist.distributed_c10d._world.pg_backend_config)
+    return dict(dist.distributed_c10d._world.pg_backend_config)  # noqa: SLF001
 
 
 def abort_collectives() -> None:

@@ -7,6 +7,7 @@ So three methods are wrapped, on the one agent that calls us: `_assign_worker_ra
 """
 
 # The private names here are all torch's.
+# ruff: noqa: SLF001
 
 import inspect
 import sys
