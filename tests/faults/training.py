@@ -94,33 +94,36 @@ class Training:
             self.trains()
             self.add()
 
-    def kill(self, one, _):
+    def kill(self, one):
         with self.replacing(one) as node:
             node.signal(signal.SIGKILL)
 
-    def preempt(self, one, _):
+    def preempt(self, one):
         with self.replacing(one) as node:
             node.signal(signal.SIGTERM)
 
-    def pause(self, one, _):
+    def pause(self, one):
         """For longer than `unreachable_timeout`, and less than its lease."""
         self.crew.nodes[one].signal(signal.SIGSTOP)
         time.sleep(2)
         self.crew.nodes[one].signal(signal.SIGCONT)
 
-    def unplug(self, one, _):
+    def unplug(self, one):
         with self.harming(one), self.site.unplug(self.crew[one]):
             self.trains(one)
 
-    def cut_link(self, one, other):
+    def cut_link(self, one):
+        """To the next rank, since gloo's ring would not miss another link."""
+        ring = self.journal.read("step")[-1].nodes
+        other = ring[(ring.index(one) + 1) % len(ring)]
         with self.harming(one, other), self.site.cut(self.crew[one], self.crew[other]):
             self.trains(one, other)
 
-    def isolate(self, one, _):
+    def isolate(self, one):
         with self.harming(one), self.site.isolate(self.crew[one]):
             self.trains(one)
 
-    def firewalled_newcomer(self, one, _):
+    def firewalled_newcomer(self, one):
         with self.harming(one):
             self.crew.nodes[one].signal(signal.SIGKILL)
             self.names.remove(one)
@@ -129,7 +132,7 @@ class Training:
             self.until("the newcomer is not told why", lambda: self.journal.read(**told))
             self.trains(self.names[-1])
 
-    def lose_packets(self, *_):
+    def lose_packets(self, _):
         with self.site.lose(2):
             time.sleep(4)
 
@@ -139,23 +142,23 @@ class Training:
         yield
         self.site.etcd_host.call(self.server.restart)
 
-    def outage(self, *_):
+    def outage(self, _):
         with self.etcd_down():
             time.sleep(TTL + 1)
             self.trains()
 
-    def kill_in_outage(self, one, _):
+    def kill_in_outage(self, one):
         with self.replacing(one) as node, self.etcd_down():
             node.signal(signal.SIGKILL)
             time.sleep(2)
 
-    def restore(self, one, other):
+    def restore(self, one):
         """From a copy of etcd's data that is two rounds old. All nodes then register again."""
         data, snapshot = self.folder / "etcd", self.folder / "snapshot"
         self.server.pause()
         shutil.copytree(data, snapshot)
         self.server.resume()
-        self.kill(one, other)
+        self.kill(one)
         with self.harming(*self.names):
             with self.etcd_down():
                 shutil.rmtree(data)
@@ -163,7 +166,7 @@ class Training:
                 since = time.monotonic()
             self.until("no round after a restore", lambda: self.journal.read("round", since=since))
 
-    def kill_while_full(self, one, _):
+    def kill_while_full(self, one):
         address = self.site.etcd_host.address, int(self.site.url.rpartition(":")[2])
         with self.replacing(one) as node:
             self.site.start(self.site.etcd_host, _operate, _fill, *address).recv()
@@ -208,9 +211,9 @@ def run(seed, count, deck=DECK):
         rng = random.Random(seed)
         for fault in harness.schedule(seed, count, deck):
             time.sleep(rng.uniform(0, 0.2))
-            victims = rng.sample(training.names, 2)
-            training.journal.note("", "fault", name=fault, victims=victims)
-            getattr(training, fault)(*victims)
+            victim = rng.choice(training.names)
+            training.journal.note("", "fault", name=fault, victim=victim)
+            getattr(training, fault)(victim)
             training.trains()
 
     return disturbed(inject)
