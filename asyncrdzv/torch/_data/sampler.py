@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Sampler
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._data import workers
-from asyncrdzv.torch._data.epoch_end import EpochEnd, remove_spent_hooks
+from asyncrdzv.torch._data.epoch_end import EpochEnd, glances, remove_spent_hooks
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ class ElasticSampler(Sampler[list[int]]):
         """Yield the rest of the epoch from `loader`, moving `position` past each batch.
 
         A batch counts when the loop gets it, not when the loader fetches it ahead. An
-        `ElasticState` that is committed or saved once the loop has ended resumes in the next epoch.
+        `ElasticState` that has changed since the loop's end resumes in the next epoch.
         """
         if isinstance(loader, DataLoader):
             source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -98,7 +98,7 @@ class ElasticSampler(Sampler[list[int]]):
             self.position = end
             self.weight = len(range(start + rank, end, world_size)) * world_size / (end - start)
             yield batch
-        self._end = EpochEnd(self.epoch, self.position)
+        self._end = EpochEnd(self.epoch, self.position, glances.get(self))
         self._end.watch_optimizers()
 
     def __iter__(self) -> Iterator[list[int]]:

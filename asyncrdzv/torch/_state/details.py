@@ -1,7 +1,8 @@
 """What the `state_dict()` of modules, optimizers, scalers and samplers leaves out."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -10,11 +11,15 @@ from torch.optim import Optimizer
 
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._data.epoch_end import glances
 from asyncrdzv.torch._data.sampler import ElasticSampler, epoch_end_of, pass_epoch_end
-from asyncrdzv.torch._state.tree import leaves
+from asyncrdzv.torch._state.checksum import checksum
+from asyncrdzv.torch._state.tree import is_tensor, leaves, map_leaves
 
 T = TypeVar("T")
 Values = Mapping[str, Any]
+
+_SMALL = 4096
 
 
 def has_state(value: object) -> bool:
@@ -31,7 +36,7 @@ def describe(values: Values) -> dict[str, Any]:
         "ended": [
             name
             for name, sampler in _parts(values, ElasticSampler)
-            if (end := epoch_end_of(sampler)) and not end.step_uncommitted
+            if (end := epoch_end_of(sampler)) and end.work_is_done(lambda: glance(values))
         ],
         "ties": {
             name: first_names[id(each)]
@@ -74,10 +79,34 @@ def restore_epochs(values: Values, details: Mapping[str, Any]) -> None:
             pass_epoch_end(sampler)
 
 
+def show_to_samplers(state: object, values_of: Callable[[Any], Values]) -> None:
+    """Let the state's samplers look at it when their loops end, without keeping it alive."""
+    reference = weakref.ref(state)
+    for _, sampler in _parts(values_of(state), ElasticSampler):
+        glances[sampler] = lambda: glance(values_of(alive)) if (alive := reference()) else None
+
+
+def glance(values: Values) -> str:
+    """A cheap checksum, which goes by torch's count of writes for all but small tensors."""
+
+    def shorten(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and not (is_tensor(leaf) and leaf.numel() <= _SMALL):
+            return writes(leaf)
+        return leaf
+
+    tree = {name: each.state_dict() if has_state(each) else each for name, each in values.items()}
+    return checksum(map_leaves(tree, shorten))
+
+
+def writes(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place, other than through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version  # noqa: RUF100, SLF001
+
+
 def note_commit(values: Values) -> None:
     for _, sampler in _parts(values, ElasticSampler):
         if end := epoch_end_of(sampler):
-            end.step_uncommitted = False
+            end.note_commit(lambda: glance(values))
 
 
 def restore_groups(values: Values, name: str, details: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._state.contents import HEADER, Contents, Ledger
-from asyncrdzv.torch._state.details import has_state, is_trainable
+from asyncrdzv.torch._state.details import has_state, is_trainable, show_to_samplers
 from asyncrdzv.torch._state.tree import leaves
 
 
@@ -85,6 +85,8 @@ class ElasticState:
                 f"a newcomer would have no state.{name} to load into; make it before run_elastic"
             )
         super().__setattr__(name, value)
+        if has_state(value):
+            show_to_samplers(self, lambda state: Contents(state).values)
 
     def __getattr__(self, name: str) -> Any:
         names = [each for each in vars(self) if not each.startswith("_")]

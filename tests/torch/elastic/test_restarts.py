@@ -91,13 +91,13 @@ def run_the_cell_twice(pipe, url, nodes):
 
     warnings, state, results = warnings_logged(), ElasticState(), []
     rendezvous = job(url, nodes)
-    for steps in 2, 4, 6:
-        results.append(run_elastic(job(url, nodes) if steps == 6 else rendezvous, train, state))
+    for steps in range(1, 9):
+        results.append(run_elastic(job(url, nodes) if steps % 3 == 0 else rendezvous, train, state))
     return results, [text for text in warnings if "nothing left" in text]
 
 
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("count", [1, 3])
 def test_the_process_that_finished_a_run_can_train_on_at_once(start, url, count):
     for node in [start(run_the_cell_twice, url, count) for _ in range(count)]:
-        assert node.recv() == ([(2, count), (4, count), (6, count)], [])
+        assert node.recv() == ([(steps, count) for steps in range(1, 9)], [])
     assert start(counter, url, "late", count).recv()[0] is None

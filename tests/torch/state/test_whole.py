@@ -309,6 +309,7 @@ def loop_that_counts_epochs_itself(state, commit):
         state.sampler.set_epoch(state.epoch)
         for batch in state.sampler.track(state.sampler):
             state.log.append(len(batch))
+        state.best = state.epoch
         commit()
 
 
@@ -323,8 +324,23 @@ def loop_with_a_leftover_step(state, commit):
         commit()
 
 
+def loop_that_commits_before_the_work(state, commit):
+    for epoch in range(state.sampler.epoch, 3):
+        state.sampler.set_epoch(epoch)
+        for batch in state.sampler.track(state.sampler):
+            state.log.append(len(batch))
+        commit()
+        state.log.append("between")
+
+
 @pytest.mark.parametrize(
-    "loop", [loop_of_the_manual, loop_that_counts_epochs_itself, loop_with_a_leftover_step]
+    "loop",
+    [
+        loop_of_the_manual,
+        loop_that_commits_before_the_work,
+        loop_that_counts_epochs_itself,
+        loop_with_a_leftover_step,
+    ],
 )
 def test_going_on_from_any_commit_does_all_work_once(loop):
     def make():
