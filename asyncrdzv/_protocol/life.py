@@ -12,9 +12,10 @@ The usual life is a loop:
 Three things hold after any sequence of inputs, and the tests check them against the whole table:
 
 1. The user is inside `join()` exactly while the phase is in `IN_JOIN`. So each call gets one
-   answer, `RETURN_ROUND` or `RAISE`, on the step that leaves those phases.
-2. The node has a registration, which is a lease and a key in etcd, exactly while the phase is in
-   `REGISTERED`. So each `REGISTER` is followed by one `WITHDRAW` or `DROP_LEASE`.
+   answer, `RETURN_ROUND` or `RAISE`, on the step that leaves those phases, or at once if the
+   call cannot begin.
+2. The node has a live `Registration`, which gets and keeps its lease and its key, exactly while
+   the phase is in `REGISTERED`. So each `REGISTER` is followed by one `WITHDRAW` or `DROP_LEASE`.
 3. Nothing leads out of `EVICTED`.
 """
 
@@ -64,12 +65,14 @@ class Input(Enum):
     ADMITTED = auto()
     #: etcd has noted that it gave up its round.
     GAVE_UP = auto()
+    #: That write has failed, with an error for the user.
+    WRITE_FAILED = auto()
     #: A round that it has not given up has a rank for it.
     RANKED = auto()
     #: The latest round has no rank for it, and is current.
     PASSED_OVER = auto()
     #: The latest round has no rank for it, and must regroup.
-    NEEDED = auto()
+    REGROUPING = auto()
     #: The test before a process group has shown that it cannot train with the others.
     ISOLATED = auto()
     #: It can connect to them again, or they have gone.
@@ -98,7 +101,7 @@ class Action(Enum):
     PROBE = auto()
     #: Answer `join()` with the round.
     RETURN_ROUND = auto()
-    #: Answer the user's call with the error that the last such input brought.
+    #: Answer the user's call with the latest error that an input has brought.
     RAISE = auto()
 
 
@@ -139,12 +142,13 @@ _TABLE = [
 
     ({_P.REGISTERING},              _I.ADMITTED,     _P.WAITING,     []),
     ({_P.GIVING_UP},                _I.GAVE_UP,      _P.REJOINING,   []),
+    ({_P.GIVING_UP},                _I.WRITE_FAILED, _P.OUTSIDE,     [_A.WITHDRAW, _A.RAISE]),
     (_WITHOUT_A_ROUND,              _I.RANKED,       _P.WORKING,     [_A.RETURN_ROUND]),
     (_BETWEEN_ROUNDS,               _I.RANKED,       _P.WORKING,     [_A.RETURN_ROUND]),
     ({_P.WAITING},                  _I.PASSED_OVER,  _P.SPARE,       []),
     (_BETWEEN_ROUNDS,               _I.PASSED_OVER,  _P.SPARE,       []),
-    ({_P.SPARE},                    _I.NEEDED,       _P.WAITING,     []),
-    (_BETWEEN_ROUNDS,               _I.NEEDED,       _P.WAITING,     []),
+    ({_P.SPARE},                    _I.REGROUPING,   _P.WAITING,     []),
+    (_BETWEEN_ROUNDS,               _I.REGROUPING,   _P.WAITING,     []),
 
     ({_P.WORKING},                  _I.RUN_FINISHED, _P.FINISHED,    []),
     (_BETWEEN_ROUNDS,               _I.RUN_FINISHED, _P.FINISHED,    [_A.RAISE]),

@@ -2,11 +2,16 @@
 
 A `join()` passes through these, in order:
 
-    Rendezvous, BlockingRendezvous   the public classes; they run on the caller's thread
+    Rendezvous, BlockingRendezvous   the public classes, which cross the bridge to the loop
     NodeHandle                       what they and the adapters call; it gives a RoundHandle
     node.LocalNode                   feeds the state machine in `_protocol/life.py`, and obeys it
-    node.Registration                a lease and a key: Admission writes it, ControlMirror follows
-    coordinator.Coordinator          on one node only: writes the round that ControlMirror then sees
+    node.Registration                a lease and a key, which Admission writes
+    coordinator.Coordinator          on the node that wins the Election: asks the Planner, and
+                                     writes the round
+    node.ControlMirror               sees the round on every node; Registration tells LocalNode
+
+After a death, a `lifeline.WatchedNode` revokes the lease, the Coordinator announces that, each
+RoundState breaks, and the next `join()` gives the round up. Only the adapters use `reach`.
 """
 
 from asyncrdzv._rendezvous.blocking import BlockingMembership, BlockingRendezvous

@@ -76,7 +76,7 @@ class NodeHandle:
 
 
 class RoundHandle:
-    """One node's view of one round. Only `state` changes, and any thread may read it."""
+    """One node's view of one round. Any thread may read it, and the loop changes only `state`."""
 
     def __init__(self, node: NodeHandle, round: RoundState, connectivity: Connectivity) -> None:
         self._round = round

@@ -18,6 +18,7 @@ from asyncrdzv._runtime.time import Duration, seconds, timeout_seconds
 class Rendezvous(Facade[NodeHandle]):
     """One node's place in one job. Use it with `async with`, or without in a notebook.
 
+    If an exception ends the `async with` block, the other nodes see a death, and not a leave.
     Durations are seconds or `timedelta`, and a timeout may be `None`.
 
     Args:
@@ -108,7 +109,8 @@ class Rendezvous(Facade[NodeHandle]):
             EvictedError: This node was evicted or replaced.
             ConfigError: The job runs with other settings, or etcd refused the credentials.
             EtcdConnectionError: etcd did not answer in time.
-            RendezvousError: A bug in asyncrdzv's background work has ended the membership.
+            RendezvousError: `join` or `leave` was called meanwhile, or a bug in asyncrdzv's
+                background work has ended the membership.
         """
         try:
             return Membership(await bridge.call(self._handle.join()))

@@ -88,6 +88,8 @@ class RoundState(Scope):
     def advance_by_self(self, state: State, reason: Reason) -> None:
         self.advance(Cause(state, reason, ((self.me, self.rank),)))
 
+    # What the store asks of its `Scope`
+
     @property
     def over(self) -> bool:
         return self.state == "over"
@@ -119,6 +121,8 @@ class RoundState(Scope):
 
     def refused(self, lease: int = 0) -> None:
         self._on_refusal(self)
+
+    # For `Membership.nodes`
 
     async def nodes(self, deadline: Deadline) -> list[Node]:
         """The roster has only ids, so hosts and meta come from the members' keys at the commit."""

@@ -91,16 +91,19 @@ class Tasks:
         self._root: asyncio.Task[None] | None = None
         self._unfinished: dict[Task, None] = {}
         self._ended = Signal()
+        self._closed = False
 
     def start(self, work: Work[Any], outcome: Outcome | None = None) -> Task:
         """`outcome` gets the result or the exception, and is cancelled if there is neither."""
-        task, opening = Task(work, outcome), bool(self._unfinished)
+        task, already_opening = Task(work, outcome), bool(self._unfinished)
         self._unfinished[task] = None
+        if self._closed:
+            task.cancel()
         if self._group:
             self._group.start_soon(self._run, task, name="asyncrdzv")
-        elif not opening and self._parent:
+        elif not already_opening and self._parent:
             self._parent.start(self._open_group())
-        elif not opening:
+        elif not already_opening:
             self._root = asyncio.create_task(self._open_group())
         return task
 
@@ -121,6 +124,11 @@ class Tasks:
         """Cancel all that has been started so far."""
         for task in self._unfinished:
             task.cancel()
+
+    def close(self) -> None:
+        """Cancel all that has been started, and whatever is started from now on."""
+        self._closed = True
+        self.cancel()
 
     def abort(self) -> None:
         """Cancel the group itself, with every group below it and all that they start meanwhile."""

@@ -16,8 +16,9 @@ from asyncrdzv import (
     RendezvousError,
     StaleRoundError,
 )
+from asyncrdzv._etcd import ops
+from asyncrdzv._rendezvous.coordinator import election
 from asyncrdzv._rendezvous.node import local_node
-from asyncrdzv._runtime import bridge, handle_of
 from tests.support import KEPT, Raw, form, ids, join_all, node, reaches, start, status_when, waiting
 
 
@@ -116,17 +117,14 @@ async def test_a_spare_times_out_once_the_members_have_left(url):
         await spare
 
 
-async def test_a_node_that_missed_a_whole_term_of_office_stands_again(url):
+async def test_a_node_that_missed_a_whole_term_of_office_stands_again(url, monkeypatch):
     (a,), _ = await form(url, "a")
-    election = handle_of(a)._node._registration._election
 
-    async def lose_an_election():
-        election._task.cancel()
-        while not election._task.done:
-            await asyncio.sleep(0)
-        election._term = 0
+    def lose_an_election(key, *args):
+        monkeypatch.undo()
+        return ops.get(key)
 
-    await bridge.call(lose_an_election())
+    monkeypatch.setattr(election, "put", lose_an_election)
     await Raw(url).delete("jobs/job/control/coordinator")
     assert (await a.join()).round == 2
 

@@ -41,3 +41,17 @@ async def test_shielded_work_outlasts_its_caller():
     go.set()
     await tasks.wait()
     assert done == [True]
+
+
+async def test_a_task_that_closes_its_owner_and_returns_leaves_nothing_running():
+    failures = []
+    tasks = Tasks(Tasks(None), failures.append)
+
+    async def close():
+        tasks.close()
+        tasks.start(fail(ValueError()))
+
+    tasks.start(asyncio.Event().wait())
+    tasks.start(close())
+    await tasks.wait()
+    assert failures == []

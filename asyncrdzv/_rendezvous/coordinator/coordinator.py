@@ -50,7 +50,11 @@ class Coordinator:
         self._job = job
         self._config = config
         self._lifeline = lifeline
+        #: Describes nodes that may have gone before a list. The first is the last coordinator.
         self._known = known
+        #: Two parts of the fence, as of the last list or write.
+        self._finished: Compare = {}
+        self._change_revision = 0
         self._still_coordinates = ops.created_at(key.key, key.create_revision)
         self._term = key.create_revision
         self._run = run

@@ -43,9 +43,7 @@ class Election:
         key = control.get(self._job.keys.coordinator)
         place = ranks.place_in_line(me, round, self._config.settings)
         term = key.create_revision if key else 0
-        # Another coordinator may have come and gone since this node was a candidate.
-        must_try_again = key is None and self._task is not None and self._task.done
-        if term != self._term or must_try_again:
+        if term != self._term:
             self._term, self.won = term, key is not None and key.lease == me.registration
             if self._task:
                 self._task.cancel()
@@ -65,16 +63,15 @@ class Election:
         self._lifeline.watch("as a node", watched, insist=has_rank or self.won)
 
     async def _be_a_candidate(self, me: Member, place: int) -> None:
+        """Until it is cancelled, since a winner may come and go before this node has seen it."""
         job = self._job
         missing = ops.absent(job.keys.coordinator)
         registered = ops.held_by(job.keys.member(me.node_id), me.registration)
-        taking = put(job.keys.coordinator, me, me.registration)
         await asyncio.sleep(_PAUSE * (place // ranks.FIRST_IN_LINE).bit_length())
-        for failures in itertools.count(1):
+        for tries in itertools.count(1):
+            taking = put(job.keys.coordinator, me, me.registration)
             try:
                 await job.connection.txn([missing, registered], [taking], deadline=NEVER)
             except RendezvousError as error:
                 log.error("%s has no coordinator: %s", job, error)
-                await asyncio.sleep(min(failures, 5))
-            else:
-                return
+            await asyncio.sleep(min(tries, 5))

@@ -6,6 +6,7 @@ which the silent node deletes as soon as its watch shows it.
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from asyncrdzv._etcd import Reply, ops
 from asyncrdzv._etcd.ops import Compare, Op
@@ -105,9 +106,10 @@ class Challenge:
         return await self._job.connection.txn(compares, parts, deadline=NEVER)
 
 
-async def answer(job: JobHandle, registration: int) -> None:
+async def answer(job: JobHandle, registration: int, then: Callable[[], None]) -> None:
     """The accused node's side."""
     try:
         await job.connection.txn((), [ops.delete(job.keys.challenge(registration))], deadline=NEVER)
     except RendezvousError as error:  # etcd is full, and so refuses to remove this node too.
         log.debug("%s: could not answer a challenge: %s", job, error)
+    then()

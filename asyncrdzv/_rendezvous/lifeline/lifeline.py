@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from asyncrdzv._protocol.records import LifelineOptions, RosterEntry
 from asyncrdzv._rendezvous.config import Config, roster_excess
@@ -61,11 +61,12 @@ class Lifeline:
                 break
         return options if self._listener and options != LifelineOptions() else None
 
-    def answer_challenge(self, control: Listed) -> None:
+    def answer_challenge(self, control: Listed, then: Callable[[], None]) -> None:
+        """`then` is called afterwards, since the answer may have come too late."""
         key = control.get(self._job.keys.challenge(self._registration))
         if key and key.mod_revision != self._answered:
             self._answered = key.mod_revision
-            self._tasks.start(challenge.answer(self._job, self._registration))
+            self._tasks.start(challenge.answer(self._job, self._registration, then))
 
     def watch(self, duty: str, entries: Iterable[RosterEntry], *, insist: bool = True) -> None:
         """Set whom to watch for one duty. Without `insist`, leave a full listener in peace."""

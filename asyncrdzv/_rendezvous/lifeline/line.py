@@ -153,7 +153,10 @@ class Line:
             self._end(Finding.HEARD)
 
     def _end(self, finding: Finding) -> None:
-        """The connection has ended. That proves nothing of a node that has never greeted."""
+        """The connection has ended. A close proves no death; a refusal of the next call does.
+
+        Nothing proves anything of a node that has never greeted.
+        """
         self.close()
         if not self.finding:
             return

@@ -70,6 +70,8 @@ class Connectivity:
         self._tasks.start(self._wait_until_healed())
 
     def close(self) -> None:
+        """The node has left the run. What it has done there counts for nothing in another."""
+        self._seniority, self._failures, self._blockers = 0, 0, ()
         self._tasks.cancel()
         if self._prober:
             self._prober.close()

@@ -26,8 +26,8 @@ class LatestRound(NamedTuple):
 class ControlMirror:
     """Holds the job's `control/` keys as of some moment, and never goes back to an earlier one.
 
-    `advance` and `take` raise `EvictedError` once the node has been evicted, and `RolledBackError`
-    if etcd itself has gone back.
+    `advance` and `start_over` raise `EvictedError` once the node has been evicted, and
+    `RolledBackError` if etcd itself has gone back.
     """
 
     def __init__(self, job: JobHandle, me: Member, pause: float) -> None:
@@ -59,8 +59,10 @@ class ControlMirror:
     def latest_round(self) -> LatestRound | None:
         if not (key := self.keys.get(self._job.keys.round)):
             return None
-        known = self._latest and self._latest.changes.token == key.mod_revision and self._latest
-        record = known.record if known else decode_round(key.key, key.value)
+        if self._latest and self._latest.changes.token == key.mod_revision:
+            record = self._latest.record
+        else:
+            record = decode_round(key.key, key.value)
         changes = Changes(key.mod_revision)
         if change := self.keys.get(self._job.keys.change):
             written = decode(Changes.load, change.key, change.value)
@@ -99,10 +101,10 @@ class ControlMirror:
         if updates is None or self._in_doubt:
             self._in_doubt = False
             written = self._own_revision  # Before the list, which must then show it.
-            self.take(await self._list(), written)
+            self.start_over(await self._list(), written)
 
-    def take(self, reply: Reply, own_revision: int = 0) -> None:
-        """Start over from a list of `control/` and the node's key."""
+    def start_over(self, reply: Reply, own_revision: int = 0) -> None:
+        """Take a list of `control/` and the node's key."""
         self._watch.listed(reply.revision)
         before, listed = self.keys, reply.by_key()
         self.keys = listed

@@ -36,7 +36,7 @@ class _JoinCall:
 class LocalNode:
     """Turns the user's calls and its registration's news into inputs, and carries out the actions.
 
-    It decides nothing itself: `phase` changes only in `_feed`, and only as `life.step` says.
+    `phase` changes only in `_feed`, and only as `life.step` says. The clock is kept here.
     """
 
     def __init__(self, job: JobHandle, config: Config) -> None:
@@ -77,16 +77,16 @@ class LocalNode:
 
     async def leave(self, in_good_order: bool, patience: float, wait: Deadline = NEVER) -> None:
         """Keep trying to tell etcd for `patience` seconds, but return at `wait` at the latest."""
-        joining, bug = self.phase in life.IN_JOIN, self._error
+        bug = self._error if self.phase is Phase.CRASHED else None
         interruption = RendezvousError("leave() was called while this node was in join()")
-        actions = self._feed(
+        self._feed(
             Input.LEAVE,
-            interruption if joining else None,
+            interruption if self.phase in life.IN_JOIN else None,
             in_good_order=in_good_order,
             patience=patience,
         )
         await self._goodbyes.wait(wait)
-        if Action.RAISE in actions and not joining:
+        if bug:
             raise copy.copy(bug) from bug.__cause__
 
     async def leave_unasked(self, in_good_order: bool = True, patience: float = PATIENT) -> None:
@@ -103,7 +103,8 @@ class LocalNode:
             deadline = Deadline(self._config.store_timeout)
             if await self._registration.finish(linger, deadline):
                 return
-        if self.phase not in (Phase.FINISHED, Phase.DISMISSED):
+        saw_finish = self._registration and self._registration.saw_finish
+        if not (self.phase is Phase.DISMISSED or (saw_finish and self.phase is not Phase.OUTSIDE)):
             raise StaleRoundError(
                 f"node {self._config.node_id!r} is not in {self._job}, so it cannot finish it; "
                 "call finish() after join() and before leave(), or use Job.finish()"
@@ -116,11 +117,11 @@ class LocalNode:
         *,
         in_good_order: bool = True,
         patience: float = HASTY,
-    ) -> tuple[Action, ...]:
+    ) -> None:
         """Take one step of the node's life. The keywords say how a `WITHDRAW` is to be done."""
         if not (step := life.step(self.phase, input)):
-            return ()
-        if self.phase in (Phase.SPARE, Phase.PROBING):
+            return
+        if self.phase in (Phase.SPARE, Phase.PROBING):  # `join_timeout` begins anew after these.
             self._call.deadline = Deadline(self._config.join_timeout)
         self.phase, self._error = step.phase, error or self._error
         for action in step.actions:
@@ -129,7 +130,6 @@ class LocalNode:
             self._past = None
             self.connectivity.close()
         self._phase_changed.notify()
-        return step.actions
 
     def _carry_out(self, action: Action, in_good_order: bool, patience: float) -> None:
         call = self._call

@@ -78,6 +78,7 @@ class Registration:
         self.as_past: PastRegistration | None = None
         #: The last round that had a rank for it.
         self.round: RoundState | None = None
+        self.saw_finish = False
 
     # What the node asks for
 
@@ -169,7 +170,7 @@ class Registration:
         check_fits_roster(self._me.roster_entry, settings)
         await self._control.watching(deadline)
         admission = Admission(job, settings, self._me, past, deadline)
-        self._control.take(await job.outlast_full(admission.run, patience))
+        self._control.start_over(await job.outlast_full(admission.run, patience))
         run = self._control.run
         self.as_past = PastRegistration(lease.id, run.create_revision if run else 0)
         self._tell(Input.ADMITTED)
@@ -185,7 +186,7 @@ class Registration:
             return
         except RendezvousError as error:
             if round is self.round:  # Or else the write has landed, and the next round has come.
-                self._tell(Input.ERROR, error)
+                self._tell(Input.WRITE_FAILED, error)
             return
         if reply.succeeded:
             self._control.note_own_write(reply.revision)
@@ -239,12 +240,13 @@ class Registration:
         return self.round is not None and self.round.token > self._me.gave_up
 
     def _react(self) -> None:
+        """Turn the mirror's keys into inputs. Of these, `RANKED` answers `join()`."""
         control, run = self._control, self._control.run
         assert self.as_past
         if not (control.registered and run and run.create_revision == self.as_past.run):
             self._lose(Input.PLACE_LOST)
             return
-        self._lifeline.answer_challenge(control.keys)
+        self._lifeline.answer_challenge(control.keys, then=control.doubt)
         latest = control.latest_round()
         self._election.update(self._me, control.keys, latest and latest.record)
         if latest:
@@ -258,7 +260,7 @@ class Registration:
             self.round.log_losses(record.lost if record.number == self.round.number + 1 else ())
             self._round_has_passed(self.round)
         if self._lease.id not in record.ranks:
-            self._tell(Input.PASSED_OVER if changes.state == "current" else Input.NEEDED)
+            self._tell(Input.PASSED_OVER if changes.state == "current" else Input.REGROUPING)
             return
         if not self._works and token > self._me.gave_up:
             self.round = RoundState(self._job, self._me, record, key, self._round_has_passed)
@@ -276,6 +278,7 @@ class Registration:
         round.advance_by_self("over", "evicted" if out else "rejoined")
 
     def _note_finish(self) -> None:
+        self.saw_finish = True
         if self.round:
             self.round.advance(Cause("outdated", "finished"))
         self._tell(Input.RUN_FINISHED, self._job.finished_error())
@@ -292,12 +295,13 @@ class Registration:
         self._tell(Input.BUG, bug_error(self._job, self._config, bug))
 
     def _tell(self, input: Input, error: RendezvousError | None = None) -> None:
+        """The node acts on it at once, and may have ended this registration when this returns."""
         if self._tell_node:
             self._tell_node(input, error)
 
     def _end(self) -> None:
         self._tell_node = None
-        self._tasks.cancel()
+        self._tasks.close()
         self._control.close()
         self._lifeline.stop_watching()
 

@@ -34,11 +34,15 @@ class Prober:
         self._tasks = tasks
         self._acceptor = Acceptor(None, 0, self._greet, tasks)
         self._callers: set[socket.socket] = set()
+        #: Those whose task has yet to take its first step, and so would not close them.
+        self._unattended: set[socket.socket] = set()
         self.port = self._acceptor.port
         self.greeting = secrets.token_hex(8)
 
     def close(self) -> None:
         self._acceptor.close()
+        while self._unattended:
+            sockets.close(self._unattended.pop())
 
     async def reaches_both_ways(self, card: Card, address: str) -> bool:
         """Whether this node can call that one, and be called by it."""
@@ -55,12 +59,14 @@ class Prober:
             caller.send(self.greeting.encode())
         if len(self._callers) < _MOST_CALLS_BACK:
             self._callers.add(caller)
+            self._unattended.add(caller)
             self._tasks.start(self._call_back(caller, address))
         else:
             sockets.close(caller)
 
     async def _call_back(self, caller: socket.socket, address: str) -> None:
         loop = asyncio.get_running_loop()
+        self._unattended.discard(caller)
         try:
             with contextlib.suppress(OSError), _closing(caller):
                 async with asyncio.timeout(_CALL_BACK_SECONDS):

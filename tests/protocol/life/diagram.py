@@ -13,6 +13,7 @@ ENDINGS = [
     Input.PLACE_LOST,
     Input.EVICTION,
     Input.ERROR,
+    Input.WRITE_FAILED,
     Input.BUG,
 ]
 IN_THE_DIAGRAM = set(Phase) - {

@@ -8,6 +8,8 @@ import pytest
 from asyncrdzv import Job, JoinTimeoutError, Store
 from asyncrdzv._rendezvous.coordinator.coordinator import Coordinator
 from asyncrdzv._rendezvous.node import holdup
+from asyncrdzv._runtime import bridge, handle_of
+from asyncrdzv._runtime.time import Deadline
 from tests.support import Raw, form, join_all, logged, node, start, status_when, waiting
 
 
@@ -63,3 +65,26 @@ async def test_each_of_several_deaths_is_logged_once(url, caplog):
         await last
     assert caplog.text.count("'c' (rank 2) died") == 1
     assert "'b' (rank 1) died" in caplog.text
+
+
+async def test_a_node_that_answers_a_challenge_too_late_learns_that_it_is_out(url):
+    await form(url, "a")
+    joining = await start(node(url, "s", lease_ttl=3600).join())
+    await waiting(url, "s")
+    raw = Raw(url)
+    lease = (await raw.list())["jobs/job/members/s"].lease
+    await raw.delete("jobs/job/members/s")
+    with logged("'s' has lost its place") as lost:
+        await raw.put(f"jobs/job/control/challenge/{lease:x}", b"{}", lease)
+        await lost
+    await waiting(url, "s")
+    joining.cancel()
+
+
+async def test_a_node_that_has_left_has_no_seniority_in_the_next_run(url):
+    (a,), (m,) = await form(url, "a")
+    connectivity = handle_of(a)._node.connectivity
+    await bridge.call(handle_of(m).connect("b", None, Deadline(60)))
+    assert connectivity._seniority == 1
+    await a.leave()
+    assert connectivity._seniority == 0
