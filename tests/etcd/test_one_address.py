@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import struct
 
 import pytest
 
+from asyncrdzv import Job
 from asyncrdzv._local import custom_etcd
 from tests.etcd.relay import Relay, dial
 from tests.support import form, has_leader, leads, reaches
@@ -59,6 +61,11 @@ async def test_a_node_connects_again_until_it_reaches_a_member_with_a_leader():
         await asyncio.to_thread(eventually, lambda: not has_leader(ours))
         assert await ma.changed(2.6) is None  # By now a renewal has been refused.
         target = leader
+
+        # A lone request has no renewal or watch beside it whose failure could move it on.
+        order = itertools.chain([ours, ours], itertools.repeat(leader))
+        async with Relay(lambda _: dial(next(order).url)).listening() as another:
+            assert (await Job(another.url, "job").status()).state == "current"
 
         assert await ma.changed(7) is None
         await asyncio.gather(ma.barrier("alive", 20), mb.barrier("alive", 20))

@@ -87,7 +87,9 @@ async def test_a_store_waits_and_writes_on(backup, tmp_path, way):
             Raw(url).connection._login.forget(Raw(url).connection._login.metadata)
             waits = store.get("key"), store.wait(["key"]), store.queue_pop("queue")
             waiting = await start(asyncio.gather(*waits))
-            await asyncio.to_thread(eventually, lambda: watchers(backup.etcd) >= 2)
+            # A proxy merges the two watches of "key", and has two of its own.
+            expected = 4 if way == "behind a proxy" else 3
+            await asyncio.to_thread(eventually, lambda: watchers(backup.etcd) >= expected)
 
             with logged("it was restored or wiped") as warning:
                 await backup.restore()
