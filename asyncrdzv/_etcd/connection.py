@@ -344,5 +344,6 @@ def _look_later(look: Callable[[int], None], link: Link, timers: list[asyncio.Ti
 
 
 def _gist(setback: Setback) -> str:
-    """gRPC's details wrap the cause in several layers of context."""
-    return re.split(r"Failed to connect to remote host: |last error: \w+: ", str(setback))[-1]
+    """gRPC's details wrap the cause in several layers of context, and older ones in more."""
+    cause = re.split(r"Failed to connect to remote host: |last error: \w+: ", str(setback))[-1]
+    return re.sub(r"^connect: | \(\d+\)$", "", cause)

@@ -78,7 +78,8 @@ async def test_a_store_waits_and_writes_on(backup, tmp_path, way):
             url = as_user(url)
         elif way == "behind a proxy":
             url = stack.enter_context(grpc_proxy(backup.etcd, tmp_path / "proxy"))
-        async with Store(url, prefix="p", timeout=60) as store:
+        # No timeout, since a wait looks once more at its end and would find its key then.
+        async with Store(url, prefix="p", timeout=None) as store:
             await store.add("count", 1)
             await backup.take()
             for _ in range(40):
