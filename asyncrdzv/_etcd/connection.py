@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import math
-import random
 import re
 import socket
 import time
@@ -21,7 +20,7 @@ from asyncrdzv._etcd.login import Login
 from asyncrdzv._etcd.ops import Compare, Op, Reply
 from asyncrdzv._etcd.url import Cluster, route_source
 from asyncrdzv._runtime import Task, Tasks, bridge, log
-from asyncrdzv._runtime.time import NEVER, Deadline
+from asyncrdzv._runtime.time import NEVER, Deadline, jitter
 from asyncrdzv.errors import ConfigError, EtcdConnectionError
 
 T = TypeVar("T")
@@ -64,7 +63,7 @@ class Connection:
         #: The latest that a transaction has seen.
         self._revision = 0
         # Nodes spread over the members.
-        order = random.Random().sample(cluster.endpoints, len(cluster.endpoints))
+        order = jitter.sample(cluster.endpoints, len(cluster.endpoints))
         self._endpoints = itertools.cycle(order)
         self._link: Link | None = None
         self._pems: list[bytes | None] = []
@@ -304,7 +303,7 @@ class Connection:
     def _pause(self, tries: int) -> float:
         """Each member gets a try at once; further laps slow down."""
         laps = tries // len(self.cluster.endpoints)
-        return min(_FIRST_PAUSE * laps, _LONGEST_PAUSE) * random.uniform(0.5, 1)
+        return min(_FIRST_PAUSE * laps, _LONGEST_PAUSE) * jitter.uniform(0.5, 1)
 
     def _release(self) -> None:
         self._users -= 1

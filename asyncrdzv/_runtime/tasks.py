@@ -140,14 +140,20 @@ class Tasks:
         await self._ended.until(lambda: not (self._unfinished or self._group), deadline)
 
     async def _open_group(self) -> None:
+        group = anyio.create_task_group()
         try:
-            async with anyio.create_task_group() as self._group:
+            async with group:
+                self._group = group
                 first, *others = self._unfinished
                 for task in others:
                     self._group.start_soon(self._run, task, name="asyncrdzv")
                 await self._run(first)  # This task would only wait, and a new one is dear.
+                if not self._unfinished:
+                    # An empty group yields once as it closes, and would not wait for a late task.
+                    self._group = None
         finally:
-            self._group = None
+            if self._group is group:
+                self._group = None
             self._ended.notify()
 
     async def _run(self, task: Task) -> None:

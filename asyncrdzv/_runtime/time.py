@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,6 +12,9 @@ from numbers import Real
 from asyncrdzv.errors import ConfigError
 
 Duration = float | timedelta
+
+#: For pauses of a random length. The global generator is the user's, and part of their training.
+jitter = random.SystemRandom()
 
 #: Any longer duration counts as this long, which etcd, torch and `timedelta` can all express.
 _CENTURY = 100 * 365 * 86_400

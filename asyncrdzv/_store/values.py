@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from asyncrdzv._etcd import CompactedError, KeyValue, Span, laps, ops
 from asyncrdzv._etcd.ops import Compare, Op
-from asyncrdzv._runtime.time import Deadline
+from asyncrdzv._runtime.time import Deadline, jitter
 from asyncrdzv._store import layout
 from asyncrdzv._store.layout import PIECE_BYTES, Slot
 from asyncrdzv._store.session import Session, batches, partly_applied
@@ -193,7 +192,7 @@ async def give_way(slot: Slot, losses: int, deadline: Deadline) -> None:
             f"other writers kept changing key {slot.name[:200]!r} for {deadline.seconds:g} s, so "
             "this write was not applied; use add(), or a key for each writer"
         )
-    await asyncio.sleep(random.uniform(0, 0.002 * 2 ** min(losses, 7)))
+    await asyncio.sleep(jitter.uniform(0, 0.002 * 2 ** min(losses, 7)))
 
 
 async def delete(session: Session, slot: Slot, deadline: Deadline) -> bool:

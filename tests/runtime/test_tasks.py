@@ -55,3 +55,17 @@ async def test_a_task_that_closes_its_owner_and_returns_leaves_nothing_running()
     tasks.start(close())
     await tasks.wait()
     assert failures == []
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_task_that_starts_as_the_group_closes_stops_no_later_one(turns):
+    tasks, go = Tasks(Tasks(None)), asyncio.Event()
+    tasks.start(asyncio.sleep(0))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    late = tasks.shielded(go.wait())
+    for _ in range(8):
+        await asyncio.sleep(0)
+    assert await asyncio.wait_for(tasks.shielded(asyncio.sleep(0, "ran")), 30) == "ran"
+    go.set()
+    await late

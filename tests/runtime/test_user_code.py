@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+import random
 import threading
 
-from asyncrdzv import BlockingStore, Store
+import pytest
+
+from asyncrdzv import BlockingStore, EtcdConnectionError, Store
 from asyncrdzv._runtime import bridge, log
-from tests.support import form, python
+from tests.support import form, nobody_listening, python
 
 
 @contextlib.contextmanager
@@ -113,3 +116,10 @@ async def test_arguments_are_converted_on_the_callers_thread(url):
     assert await Store(url, prefix="p").add("n", Amount()) == 2
     assert BlockingStore(url, prefix="p").multi_get(Keys()) == [b"2"]
     assert threads == [threading.current_thread()] * 2
+
+
+async def test_retries_leave_the_users_random_numbers_alone():
+    before = random.getstate()
+    with nobody_listening() as address, pytest.raises(EtcdConnectionError):
+        await Store(address, prefix="p", timeout=0.2).get("k")
+    assert random.getstate() == before
