@@ -5,6 +5,7 @@ import gc
 
 import psutil
 
+from asyncrdzv._etcd import renew
 from asyncrdzv._rendezvous.lifeline import lifeline
 from asyncrdzv._runtime import bridge
 from tests.support import Raw, form, join_all, start, waiting
@@ -17,6 +18,8 @@ async def measure(url):
         await asyncio.sleep(1.5 * lifeline._OVERLAP)  # Old lifelines close on a timer.
         return len(asyncio.all_tasks())
 
+    # Renewals have a connection of their own, which the first one opens.
+    await bridge.call(renew(Raw(url).connection, [1], 5))
     tasks = await bridge.call(count_tasks())
     keys = len(await Raw(url).list())
     gc.collect()
