@@ -18,7 +18,7 @@ TESTS_WITHOUT_TORCH = tests/cli tests/etcd tests/faults tests/job tests/local te
 	tests/rendezvous tests/runtime tests/store tests/compatibility/test_shared_job.py
 QUICK_TESTS = tests/cli tests/job tests/protocol tests/rendezvous tests/runtime tests/store \
 	tests/compatibility/test_surface.py tests/compatibility/test_shared_job.py \
-	tests/torch/data tests/torch/state tests/torch/torchrun/test_conf.py
+	tests/torch/data tests/torch/state/test_state.py tests/torch/torchrun/test_conf.py
 
 .PHONY: test check setup lint docs demo bench soak
 .PHONY: test-oldest test-oldest-quick test-torch test-torch-versions
