@@ -37,6 +37,7 @@ nav:
   - Training:
       - training.md
       - checkpoints.md
+      - large.md
       - data.md
       - torchrun.md
       - migrating.md

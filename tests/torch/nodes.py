@@ -23,7 +23,14 @@ LONG = 200
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["pytest", "torch", "torch._dynamo", "torch.distributed.checkpoint", "asyncrdzv.torch"]
+    [
+        "pytest",
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "asyncrdzv.torch",
+    ]
 )
 
 

@@ -67,6 +67,25 @@ def all_groups() -> dict[dist.ProcessGroup, str]:
     return dict(dist.distributed_c10d._world.pg_backend_config)  # noqa: SLF001
 
 
+def nccl_has_failed() -> bool:
+    """Whether NCCL's watchdog has given up on a collective of any group, which raises nothing."""
+    groups = [group for group, names in all_groups().items() if "nccl" in names]
+    if groups and torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()  # Or it might still be waiting.
+    backends = [group._get_backend(torch.device("cuda")) for group in groups]  # noqa: RUF100, SLF001
+    # Under torch's debug settings the backend is inside a wrapper.
+    return any(getattr(each, "wrapped_pg", each).get_error().name != "SUCCESS" for each in backends)
+
+
+def collectives_begun() -> int:
+    """A number that grows with each collective of any group. torch has no public one."""
+    total = 0
+    for group in all_groups():
+        with contextlib.suppress(RuntimeError):  # Not every backend counts.
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]  # noqa: RUF100, SLF001
+    return total
+
+
 def abort_collectives() -> None:
     """Make the running and later collectives of every group fail. Any thread may call it."""
     groups = all_groups().items()

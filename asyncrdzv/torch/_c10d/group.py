@@ -23,6 +23,7 @@ from asyncrdzv.torch._c10d.abort import (
     all_groups,
     is_transport_error,
     may_be_a_collectives,
+    nccl_has_failed,
     uses_nccl,
 )
 from asyncrdzv.torch._c10d.interface import gloo_interface
@@ -82,8 +83,8 @@ def process_group(
     with open_group(membership, backend, group_timeout(timeout), abort_on_rejoin=False) as aborted:
         assert dist.group.WORLD is not None
         yield dist.group.WORLD
-        if aborted.done() and uses_nccl():
-            raise StaleRoundError("NCCL was aborted, so the last results may be wrong")
+        if dist.is_initialized() and (nccl_has_failed() or (aborted.done() and uses_nccl())):
+            raise StaleRoundError("NCCL was aborted or timed out, so the last results may be wrong")
 
 
 def group_timeout(timeout: Duration | None) -> timedelta:

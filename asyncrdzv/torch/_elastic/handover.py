@@ -14,12 +14,13 @@ from asyncrdzv.torch._state.collectives import Collectives
 from asyncrdzv.torch._state.contents import HEADER
 from asyncrdzv.torch._state.randomness import RandomState, reseed
 from asyncrdzv.torch._state.transfer import StateTransfer, receive_whole, send_whole
-from asyncrdzv.torch._state.tree import map_tensors
+from asyncrdzv.torch._state.tree import map_leaves, map_tensors
 
 #: The first collective is the first release's: each rank's commits and token, of which the
 #: highest wins. A later node shows itself by a token that no such node has: this much is added,
 #: and -1 stands for 0.
 _MARK = 2**62
+_WITH_ATTACHMENTS = "1 with attached objects"
 
 
 class Outcome(Enum):
@@ -62,6 +63,7 @@ class Handover:
         self.mixed = len(later) < len(table)
         #: The rank that writes the checkpoints and the run's record.
         self.scribe = later[0]
+        self.all_agree_before_a_step = False
         self._is_source = round.rank == self._source
         #: Each rank's random numbers, if the state comes from a checkpoint.
         self._saved_streams: list[Any] | None = None
@@ -84,24 +86,40 @@ class Handover:
                 "folder": folder and str(folder.path),
                 "newest": self._newest_checkpoint() if self._is_source else 0,
                 "damaged": sorted(folder.damaged) if folder else [],
+                "agrees": recovery.agrees_before_a_step,
+                "shard_commit": self._holding.shard_commit,
+                "shards": self._holding.shards.report(),
             }
         )
+        self.all_agree_before_a_step = all(report["agrees"] for report in reports)
         paths = [report["folder"] for report in reports]
         checked_before = all(paths) and all(self._tokens)
         if any(paths) and not checked_before and not self._folders_agree(paths):
             return Outcome.REGROUP
+        lost = self._find_shards(reports)
         if folder:
             folder.damaged.update(name for report in reports for name in report["damaged"])
             newest = reports[self._source]["newest"]
             if newest > self._commits or self._commits <= 0:
                 self._load_checkpoint_at_the_source()
-        if self._commits <= 0 and any(report["barred"] for report in reports):
-            return self._without_state()
         if self._commits < 0:
-            raise Refusal from StateLostError(
-                "every rank was cut short while it took the state from another, and there is no "
-                "checkpoint; set checkpoint_dir to survive this"
+            cause = (
+                f"a shard of commit {lost} has gone together with its copy"
+                if lost
+                else "every rank was cut short in a step or while it took another's state"
             )
+            raise Refusal from StateLostError(
+                f"{cause}, and there is no checkpoint; set checkpoint_dir to survive this"
+            )
+        if lost > self._commits:
+            log.warning(
+                "a shard of commit %d has gone together with its copy, so all of the state goes "
+                "back to the checkpoint of commit %d",
+                lost,
+                self._commits,
+            )
+        if self._commits == 0 and any(report["barred"] for report in reports):
+            return self._without_state()
         self._setbacks.pool(self._commits, [report["setbacks"] for report in reports])
 
         there = [
@@ -128,20 +146,34 @@ class Handover:
             return Outcome.REGROUP  # To be the source of the next round.
         if self._commits <= 0 and self._record.bars_a_fresh_start():
             return self._without_state()
-        if self._is_source:
+        if not self._is_source:
+            tree = receive_whole(self._collectives, self._source)
+        elif "attached" in recovery.header:
+            # A version that they do not know makes them leave, and say that they need an upgrade.
+            send_whole(self._collectives, tree := {HEADER: {"version": _WITH_ATTACHMENTS}})
+        else:
             recovery.roll_back()
-            tree = holding.contents.capture()
+            tree = map_tensors(holding.contents.capture(), lambda tensor: tensor.detach())
             tree[HEADER]["details"]["ended"] = []  # Its nodes go through an epoch's end again.
             send_whole(self._collectives, tree)
-            tree = map_tensors(tree, lambda tensor: tensor.detach())
-        else:
-            tree = receive_whole(self._collectives, self._source)
+        if tree[HEADER]["version"] == _WITH_ATTACHMENTS:
+            self._collectives.count(True)  # It fails once they have left.
+            return Outcome.REGROUP
         recovery.load_tree(tree)
         recovery.keep()
         self._saved_streams = None
         self._settle_random_numbers()
         self._warn_of_going_back()
         return Outcome.TRAIN
+
+    def _find_shards(self, reports: list[Any]) -> int:
+        """If the best commit lacks shards, give up all of it on every rank, and say its count."""
+        commit, count = reports[self._source]["shard_commit"], self._commits
+        if not commit or self._holding.shards.choose(commit, [each["shards"] for each in reports]):
+            return 0
+        self._holding.recovery.forget()
+        self._commits, self._counts = -1, [-1] * len(self._counts)
+        return count
 
     def _without_state(self) -> Outcome:
         self._record.note_empty(self._round)
@@ -190,6 +222,8 @@ class Handover:
             news = {
                 "commits": self._holding.commits,
                 "streams": self._saved_streams,
+                "shard_commit": self._holding.shard_commit,
+                "name": self._folder.last_loaded,
                 "damaged": sorted(self._folder.damaged),
                 "lost": isinstance(failure, StateLostError),
                 "error": failure and str(failure),
@@ -200,6 +234,8 @@ class Handover:
             raise Refusal from failure or kind(news["error"])
         self._commits, self._saved_streams = news["commits"], news["streams"]
         self._folder.damaged.update(news["damaged"])
+        if self._saved_streams is not None and news["shard_commit"]:
+            self._holding.shards.load_later(news["shard_commit"], news["name"])
 
     def _load_checkpoint(self) -> bool:
         """Make the newest checkpoint this rank's commit, if it is newer than every rank's."""
@@ -224,7 +260,7 @@ class Handover:
         """Compare the live states, which also shows a `load_state_dict` that loses something."""
         if self._collectives.world_size == 1:
             return True
-        tree = self._holding.contents.capture()
+        tree = map_leaves(self._holding.contents.capture(), lambda leaf: leaf)
         del tree[HEADER]
         mine = {name: checksum(value) for name, value in tree.items()}
         sums = self._collectives.gather(mine)

@@ -1,6 +1,7 @@
 """Training that regroups inside the running process."""
 
 import contextlib
+import importlib
 import os
 import traceback
 from collections.abc import Callable
@@ -19,7 +20,9 @@ from asyncrdzv.torch._elastic.run_record import RunRecord
 from asyncrdzv.torch._elastic.setbacks import Setbacks, is_setback
 from asyncrdzv.torch._state.checkpoint_writer import CheckpointWriter
 from asyncrdzv.torch._state.contents import Contents
+from asyncrdzv.torch._state.in_place import InPlaceRecovery
 from asyncrdzv.torch._state.recovery import CopyRecovery
+from asyncrdzv.torch._state.shards import forget_meshes
 from asyncrdzv.torch._state.state import ElasticState
 
 T = TypeVar("T")
@@ -35,6 +38,7 @@ def run_elastic(
     linger: Duration = 30,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_interval: Duration | None = 600,
+    copy_weights: bool = True,
 ) -> T | None:
     """Call `train(membership, state)` in a process group, and again after each change.
 
@@ -52,6 +56,9 @@ def run_elastic(
         checkpoint_dir: A folder that all nodes share, in which the state outlasts them.
         checkpoint_interval: The time between checkpoints. With `None`, one is written only when
             training ends or stops.
+        copy_weights: With `False`, parameters and optimizer state are never copied. Then each
+            `optimizer.step()` must be followed by `commit()` with no collective in between, and
+            nothing else may change them.
 
     Returns:
         What `train` returned, or `None` if the run ended without this node.
@@ -73,7 +80,10 @@ def run_elastic(
         Contents(state),
         group_timeout(timeout),
     )
-    recovery = CopyRecovery(contents)
+    if not isinstance(copy_weights, bool):
+        raise ConfigError(f"copy_weights must be True or False, not {copy_weights!r}")
+    contents.ledger.attached.clear()  # They were an earlier call's.
+    recovery = CopyRecovery(contents) if copy_weights else InPlaceRecovery(contents)
     backend = clean_backend(backend, on_gpu=recovery.on_gpu)
     writer = None
     if checkpoint_dir is not None:
@@ -118,6 +128,9 @@ class Run(Generic[T]):
         with notice.listening(), contextlib.ExitStack() as after_leaving, self._rendezvous:
             try:
                 with record.following():
+                    if record.last:
+                        # DDP and the first optimizer need seconds for this, while the others wait.
+                        importlib.import_module("torch._dynamo")
                     self._play_rounds()
             except Preempted:
                 log.info("leaving at commit %d, because of SIGTERM", self._holding.commits)
@@ -149,6 +162,8 @@ class Run(Generic[T]):
             return self._train(membership)
 
         self._dirty = True
+        self._holding.contents.ledger.attached.clear()
+        forget_meshes()
         try:
             return round.play(train)
         except BaseException as error:
@@ -209,7 +224,8 @@ class Run(Generic[T]):
         """Save the last commit unless others have it, and leave the live state at that commit."""
         holding, round = self._holding, self._round
         if not (round and round.others_go_on and not self._dirty):
-            holding.save()
+            holding.save_alone(others_may_have_died=self._dirty)
+        holding.park()
         if round and round.all_leave:  # Spares must not take over before it is there.
             holding.wait_until_saved()
         after_leaving.callback(holding.wait_until_saved)

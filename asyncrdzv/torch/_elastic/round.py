@@ -1,10 +1,10 @@
 """One round: a process group, the handover, and one call of `train`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from enum import Enum, auto
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch.distributed as dist
 from attrs import frozen
@@ -13,6 +13,7 @@ from asyncrdzv._rendezvous import BlockingMembership, handle_of
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import (
+    ConfigError,
     EtcdConnectionError,
     OutcomeUnknownError,
     RendezvousError,
@@ -20,6 +21,7 @@ from asyncrdzv.errors import (
 )
 from asyncrdzv.torch._c10d.abort import is_transport_error
 from asyncrdzv.torch._c10d.group import open_group
+from asyncrdzv.torch._elastic.attachments import Attachments
 from asyncrdzv.torch._elastic.handover import Handover, Outcome, Refusal
 from asyncrdzv.torch._elastic.holding import Holding
 from asyncrdzv.torch._elastic.preemption import Notice, Preempted
@@ -104,6 +106,7 @@ class Round(Generic[T]):
             self.handle, self._collectives, self._holding, parts.record, parts.setbacks
         )
         self._mixed, self._is_scribe = handover.mixed, handover.scribe == self.handle.rank
+        self._handover = handover
         try:
             outcome = handover.run()
         except Refusal as refusal:
@@ -116,9 +119,11 @@ class Round(Generic[T]):
     def _train(self, train: Callable[[], T]) -> End:
         ledger = self._holding.contents.ledger
         self.trained, self.patience = True, Deadline(self._parts.timeout.total_seconds())
-        ledger.commit_in_round = self._commit
+        self._attachments = Attachments(self._membership, self._collectives, self._holding)
+        ledger.commit_in_round, ledger.attach_in_round = self._commit, self._attach
         try:
-            self.result = train()
+            with self._holding.recovery.training(self._agree_to_step):
+                self.result = train()
         except _Regroup:
             self._part()
             return End.REGROUP
@@ -127,10 +132,39 @@ class Round(Generic[T]):
                 self._on_own_error(error)
             raise
         finally:
-            ledger.commit_in_round = None
+            ledger.commit_in_round = ledger.attach_in_round = None
         self.returned = True
         self._finish_together()
         return End.DONE
+
+    def _attach(self, objects: Mapping[str, Any]) -> None:
+        if self._mixed:
+            raise ConfigError("attach needs a later asyncrdzv than some rank has; upgrade it")
+        self._attachments.attach(objects)
+
+    def _agree_to_step(self) -> None:
+        if self._handover.all_agree_before_a_step:
+            self._vote(stepping=True)
+        else:  # The others would not come. A step that only this rank takes is still a sound one.
+            self._collectives.check_sound()
+
+    def _vote(
+        self,
+        changed: bool = False,
+        leaving: bool = False,
+        due: bool = False,
+        stepping: bool = False,
+    ) -> tuple[bool, int, bool]:
+        """Whether to regroup, how many ranks leave, and whether to write a checkpoint."""
+        if self._mixed:
+            return bool(self._collectives.count(changed)[0]), 0, due
+        changes, leavers, dues, steps = self._collectives.count(changed, leaving, due, stepping)
+        if 0 < steps < self._collectives.world_size:
+            raise ConfigError(
+                "some ranks have called optimizer.step() and others have not; with "
+                "copy_weights=False all must step together"
+            )
+        return bool(changes), leavers, bool(dues)
 
     def _commit(self) -> None:
         holding, writer, size = self._holding, self._holding.writer, self._collectives.world_size
@@ -138,12 +172,15 @@ class Round(Generic[T]):
         changed = preempted or self._membership.state != "current"
         due = self._is_scribe and holding.checkpoint_is_due()
         holding.begin_commit()
-        if self._mixed:
-            (regroup,), leaving = self._collectives.count(changed), 0
-        else:
-            regroup, leaving, dues = self._collectives.count(changed, preempted, due)
-            due = bool(dues)
-        holding.commit()
+        self._attachments.stage()
+        if early := holding.recovery.has_stepped:
+            holding.commit()
+        regroup, leaving, due = self._vote(changed, preempted, due)
+        if not early:
+            self._attachments.confirm()
+            holding.commit()
+        if leaving:
+            self._attachments.hand_on(preempted)
         self.patience = Deadline(self.patience.seconds)
         too_few = size - leaving < self._parts.min_nodes
         self.others_go_on, self.all_leave = (
@@ -155,8 +192,7 @@ class Round(Generic[T]):
         if writer and (due or too_few):
             writer.restart_interval()
             self._share_random_numbers()
-            if self._is_scribe or too_few:
-                holding.save()
+            holding.save_with_the_others(is_scribe=self._is_scribe or too_few)
         if regroup:
             raise _Regroup
 
@@ -192,9 +228,8 @@ class Round(Generic[T]):
         if holding.writer and self._can_meet_without_etcd():
             self._collectives.meet(None)
             self._share_random_numbers()
-        if self._is_scribe:
-            holding.save()
-            holding.wait_until_saved()
+        holding.save_with_the_others(is_scribe=self._is_scribe)
+        holding.wait_until_saved()
         if self._can_meet_without_etcd():
             self._collectives.meet(None)
             return

@@ -103,7 +103,8 @@ class RunRecord:
         if self.last is None or not self.answers:
             return False
         # The first commit may have succeeded for one rank of this node's round, and not for all.
-        return not (self.last.token == self._holding.token and self.last.commits <= 1)
+        own = self._holding
+        return not (own.commits == 0 and self.last.token == own.token and self.last.commits <= 1)
 
     def note_empty(self, round: RoundHandle) -> None:
         self._empty.update(entry.registration for entry in round.roster)

@@ -8,7 +8,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError, StateLostError
 from asyncrdzv.torch._state import checkpoint_format
 from asyncrdzv.torch._state.packing import Packed
+from asyncrdzv.torch._state.shard_keeper import Targets
+from asyncrdzv.torch._state.shards import Generation
 
 _WHOLE = re.compile(r"commit-(\d{10,})(?:\.(\d+))?")
 #: A writer whose files have not grown for this long is taken for dead.
@@ -50,6 +52,7 @@ class CheckpointFolder:
         self.path = Path(text).expanduser().absolute()
         #: The names of the checkpoints that some rank has failed to read.
         self.damaged: set[str] = set()
+        self.last_loaded = ""
         self._run_id = run_id
         self._scratch = f".partial-{hashlib.sha256(run_id.encode()).hexdigest()[:8]}-"
         try:
@@ -99,6 +102,7 @@ class CheckpointFolder:
                 self.damaged.add(entry.name)
             else:
                 log.info("loading the checkpoint %s", self.path / entry.name)
+                self.last_loaded = entry.name
                 return loaded
         if above <= 0 and (names := [entry.name for entry in self._entries()]):
             raise StateLostError(
@@ -107,14 +111,52 @@ class CheckpointFolder:
             )
         return None
 
-    def save(self, packed: Packed, commits: int, streams: Sequence[Any], token: int) -> None:
+    def read_shards(self, name: str, targets: Targets) -> None:
+        checkpoint_format.read_shards(self.path / Path(name).name, targets)
+
+    def add_share(self, commits: int, shards: Generation) -> list[Path]:
+        """Write this rank's shards. If that makes them complete, gives all ranks' shares.
+
+        So no rank waits for another, and the last to be done goes on to `save`.
+        """
+        if self._covers(commits):
+            return []
+        stem = f"{self._scratch}{commits}-cut{shards.cut}_"
+        (own := self.path / f"{stem}{secrets.token_hex(4)}").mkdir(parents=True)
+        try:
+            checkpoint_format.write_share(own, shards.bundles)
+        except Exception:
+            _remove(own)
+            if self._covers(commits):
+                return []
+            raise
+        missing = set(shards.parts)
+        shares: list[Path] = []
+        for share in (self.path / name for name in os.listdir(self.path) if name.startswith(stem)):
+            if missing & (parts := checkpoint_format.parts_in(share)):
+                missing, shares = missing - parts, [*shares, share]
+        if self._covers(commits):
+            _remove(own)
+        return [] if missing else shares
+
+    def save(
+        self,
+        packed: Packed,
+        commits: int,
+        streams: Sequence[Any],
+        token: int,
+        shares: Sequence[Path] = (),
+        is_unchanged: Callable[[], bool] = lambda: True,
+    ) -> None:
         """Write a checkpoint, unless the folder has or gets one that is at least as new."""
         self.path.mkdir(parents=True, exist_ok=True)
         if (partial := self._claim(commits)) is None:
             return
         try:
             facts = {"run_id": self._run_id, "commits": commits, "fencing_token": token}
-            checkpoint_format.write(partial, packed, streams, facts)
+            checkpoint_format.write(partial, packed, streams, facts, shares)
+            if not is_unchanged():
+                raise ValueError("the weights changed while they were being written")
             _flush(partial)
             if self._covers(commits):
                 return

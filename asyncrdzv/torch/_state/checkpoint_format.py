@@ -3,30 +3,50 @@
 Importing `torch.distributed.checkpoint` takes about a second, so this module is loaded on demand.
 """
 
+import dataclasses
 import json
+import math
 import os
 import pickle
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._state.contents import HEADER
 from asyncrdzv.torch._state.packing import Layout, Packed
+from asyncrdzv.torch._state.shard_keeper import Targets
+from asyncrdzv.torch._state.shards import Bundle, Stub
 from asyncrdzv.torch._state.tree import leaves
 
 FORMAT = 1
 MANIFEST, _LAYOUT, _RANDOM = "asyncrdzv.json", "layout.pt", "random.json"
-_METADATA = ".metadata"
+_METADATA, _DATA, _SHARE = ".metadata", "__0_0.distcp", "share.json"
+_PUBLIC = ("version", "commits", "objects")
 _PIECE_BYTES = 2**22
 
 
-def write(folder: Path, packed: Packed, streams: Sequence[Any], facts: dict[str, Any]) -> None:
-    """Fill the empty `folder`, and flush each file to the disk."""
+def write(
+    folder: Path,
+    packed: Packed,
+    streams: Sequence[Any],
+    facts: dict[str, Any],
+    shares: Sequence[Path] = (),
+) -> None:
+    """Fill the empty `folder`, and flush each file. It takes the files of the ranks' `shares`."""
     tree, _ = _for_torch(packed)
     # These are the steps of `dcp.save`, which would warn at each call that it has no group.
     planner, writer = (
@@ -39,13 +59,68 @@ def write(folder: Path, packed: Packed, streams: Sequence[Any], facts: dict[str,
         [writer.prepare_local_plan(planner.create_local_plan())]
     )
     (plan,) = writer.prepare_global_plan(plans)
-    writer.finish(metadata, [writer.write_data(planner.finish_plan(plan), planner).wait()])
+    results = writer.write_data(planner.finish_plan(plan), planner).wait()
+    files = _take_shares(folder, packed.layout, shares, metadata, results)
+    writer.finish(metadata, [results])
 
     _write_file(folder / _LAYOUT, packed.layout.dump())
     _write_file(folder / _RANDOM, json.dumps(streams).encode())
-    files = {path.name: _fingerprint(path) for path in sorted(folder.iterdir())}
+    files |= {each.name: _fingerprint(each) for each in folder.iterdir() if each.name not in files}
     manifest = {"format": FORMAT, **facts, "files": files}
     _write_file(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+
+
+def write_share(folder: Path, bundles: Mapping[int, Bundle]) -> None:
+    """Write one rank's shards. `parts_in` shows them once they are all on the disk."""
+    pieces = {
+        MetadataIndex(key, box.offsets): bundle.piece(key)
+        for bundle in bundles.values()
+        for key, (box, _, _) in bundle.index.items()
+        if box.volume
+    }
+    items = [
+        WriteItem(
+            index,
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(
+                ChunkStorageMetadata(index.offset or torch.Size(), piece.shape),
+                TensorProperties(piece.dtype),
+                piece.shape,
+            ),
+        )
+        for index, piece in pieces.items()
+    ]
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer.set_up_storage_writer(True)
+    (plan,) = writer.prepare_global_plan([dcp.SavePlan(items)])
+    results = writer.write_data(plan, _Pieces(pieces)).wait()
+    writer.finish(
+        dcp.Metadata({}, {index: each.shape for index, each in pieces.items()}), [results]
+    )
+    note = {"parts": [*bundles], "file": _fingerprint(folder / _DATA)}
+    _write_file(folder / f"{_SHARE}.tmp", json.dumps(note).encode())
+    (folder / f"{_SHARE}.tmp").rename(folder / _SHARE)
+
+
+def parts_in(share: Path) -> set[int]:
+    try:
+        return set(json.loads((share / _SHARE).read_bytes())["parts"])
+    except FileNotFoundError:
+        return set()
+
+
+def read_shards(folder: Path, targets: Targets) -> None:
+    """Fill this rank's shards from a checkpoint that `read` has found whole."""
+    metadata, items = _read_metadata(folder), []
+    for key, (box, _) in targets.items():
+        if box.volume:
+            chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
+            items += create_read_items_for_chunk_list(
+                key, metadata.state_dict_metadata[key], [chunk]
+            )
+    reader = dcp.FileSystemReader(folder)
+    reader.set_up_storage_reader(metadata, True)
+    reader.read_data(dcp.LoadPlan(items), _Shards(targets)).wait()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -68,8 +143,7 @@ def read(folder: Path) -> tuple[Packed, list[Any]]:
     packed = Packed(layout, [torch.empty(n, dtype=torch.uint8, device="cpu") for n in layout.sizes])
     _, tensors = _for_torch(packed)
     planner, reader = dcp.DefaultLoadPlanner(flatten_state_dict=False), dcp.FileSystemReader(folder)
-    with (folder / _METADATA).open("rb") as file:
-        metadata = _MetadataUnpickler(file).load()
+    metadata = _read_metadata(folder)
     # An expanded tensor cannot be written to, so it is read aside.
     targets = {
         name: torch.empty(each.shape, dtype=each.dtype, device="cpu")
@@ -89,8 +163,64 @@ def read(folder: Path) -> tuple[Packed, list[Any]]:
 
 def is_own_file(name: str) -> bool:
     """Whether `write` makes a file of this name, if only for a moment."""
-    fixed = MANIFEST, _LAYOUT, _RANDOM, _METADATA, f"{_METADATA}.tmp"
-    return name in fixed or (name.startswith("__") and name.endswith(".distcp"))
+    fixed = MANIFEST, _LAYOUT, _RANDOM, _METADATA, _SHARE
+    return name.removesuffix(".tmp") in fixed or (
+        name.startswith("__") and name.endswith(".distcp")
+    )
+
+
+class _Pieces(dcp.DefaultSavePlanner):
+    """Hands torch's writer the shards that it asks for."""
+
+    def __init__(self, pieces: Mapping[MetadataIndex, torch.Tensor]) -> None:
+        super().__init__()
+        self._pieces = pieces
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
+        return self._pieces[write_item.index]
+
+
+class _Shards(dcp.DefaultLoadPlanner):
+    """Shows torch's reader where in this rank's shards each piece goes."""
+
+    def __init__(self, targets: Targets) -> None:
+        super().__init__()
+        self._targets = targets
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        return self._targets[index.fqn][1]
+
+
+def _take_shares(
+    folder: Path, layout: Layout, shares: Sequence[Path], metadata: Any, results: list[WriteResult]
+) -> dict[str, Any]:
+    """Move the ranks' files here, and add their shards to torch's records. Gives fingerprints."""
+    stubs = [stub for _, leaf in leaves(layout.outline) if (stub := Stub.at(leaf))]
+    for stub in stubs:
+        whole = TensorStorageMetadata(TensorProperties(stub.dtype), torch.Size(stub.shape), [])
+        metadata.state_dict_metadata[stub.key], metadata.planner_data[stub.key] = whole, stub.path
+    files = {}
+    seen: set[MetadataIndex] = set()
+    for number, share in enumerate(shares, 1):
+        theirs, name = _read_metadata(share), f"__{number}_0.distcp"
+        files[name] = json.loads((share / _SHARE).read_bytes())["file"]
+        (share / _DATA).rename(folder / name)
+        for index in theirs.storage_data.keys() - seen:
+            place = dataclasses.replace(theirs.storage_data[index], relative_path=name)
+            results.append(WriteResult(index, place.length, place))
+            chunk = ChunkStorageMetadata(index.offset, theirs.planner_data[index])
+            metadata.state_dict_metadata[index.fqn].chunks.append(chunk)
+            seen.add(index)
+    for stub in stubs:
+        chunks = metadata.state_dict_metadata[stub.key].chunks
+        if sum(chunk.sizes.numel() for chunk in chunks) != math.prod(stub.shape):
+            raise ValueError(f"the ranks' shards of state.{stub.key} do not add up to it")
+    return files
+
+
+def _read_metadata(folder: Path) -> Any:
+    with (folder / _METADATA).open("rb") as file:
+        return _MetadataUnpickler(file).load()
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -133,7 +263,8 @@ def _for_torch(packed: Packed) -> tuple[dict[str, Any], dict[str, torch.Tensor]]
             tensors[name] = view.of(packed.blocks[view.block])
             return tensors[name]
         if isinstance(branch, dict):
-            return dict(entry(str(key), value, name) for key, value in branch.items())
+            rest = {key: value for key, value in branch.items() if not Stub.at(value)}
+            return dict(entry(str(key), value, name) for key, value in rest.items())
         if type(branch) not in (list, tuple, set) or not needs_entries(branch):
             # Sparse and empty tensors, and the like, are only in the layout.
             return None if isinstance(branch, torch.Tensor) else branch
@@ -154,7 +285,7 @@ def _for_torch(packed: Packed) -> tuple[dict[str, Any], dict[str, torch.Tensor]]
             for _, leaf in leaves(item)
         )
 
-    header = {key: value for key, value in layout.outline[HEADER].items() if key != "details"}
+    header = {key: value for key, value in layout.outline[HEADER].items() if key in _PUBLIC}
     return convert(layout.outline | {HEADER: header}, ""), tensors
 
 

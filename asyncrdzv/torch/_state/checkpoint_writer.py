@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.torch._state.recovery import Loan
+from asyncrdzv.torch._state.shards import Generation
 
 if TYPE_CHECKING:
     from asyncrdzv.torch._state.checkpoint_folder import CheckpointFolder
@@ -28,15 +29,21 @@ class CheckpointWriter:
     def restart_interval(self) -> None:
         self._next = Deadline(self._next.seconds)
 
-    def start(self, loan: Loan, streams: Sequence[Any], token: int) -> None:
-        """Write the commit in `loan`, and give that back."""
+    def start(
+        self, loan: Loan, streams: Sequence[Any], token: int, shards: Generation | None
+    ) -> None:
+        """Write the commit in `loan`, or this rank's share of it, and give that back."""
         earlier = self._thread
 
         def write() -> None:
             try:
                 if earlier:
                     earlier.join()
-                self.folder.save(loan.packed, loan.commits, streams, token)
+                shares = self.folder.add_share(loan.commits, shards) if shards else []
+                if shares or not shards:
+                    self.folder.save(
+                        loan.packed, loan.commits, streams, token, shares, loan.is_unchanged
+                    )
             except Exception as error:
                 log.warning(
                     "commit %d was not saved in %s, and the earlier checkpoints stay: %s",

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from asyncrdzv.errors import StaleRoundError
-from asyncrdzv.torch._c10d.abort import abort_collectives, uses_nccl
+from asyncrdzv.torch._c10d.abort import abort_collectives, nccl_has_failed, uses_nccl
 
 _ABORT_SECONDS = 0.1
 #: What each rank's message may have for `gather` to need only one collective.
@@ -19,6 +19,9 @@ _USUAL_BYTES = 512
 #: Tags that no program's own `send` will have, and that an abort does not use.
 _MEETING_TAG, _BLOCK_TAG = 2**31 - 1000, 2**31 - 1001
 _FOR_EVER = timedelta(days=3650)
+
+#: Tensors, each with the rank at its other end.
+Messages = Sequence[tuple[int, torch.Tensor]]
 
 
 class Collectives:
@@ -39,9 +42,15 @@ class Collectives:
         tally = torch.tensor([1, *votes], device=self._device)
         self._wait(dist.all_reduce(tally, async_op=True))
         present, *ayes = tally.tolist()
-        if present != self.world_size or (self._nccl and self._aborted.done()):
+        if present != self.world_size:
             raise StaleRoundError("the collectives were aborted; join again")
+        self.check_sound()
         return ayes
+
+    def check_sound(self) -> None:
+        """Raise if a result that this rank has got may be NCCL's garbage. No peer takes part."""
+        if self._nccl and (nccl_has_failed() or self._aborted.done()):
+            raise StaleRoundError("NCCL was aborted or timed out; join again")
 
     def table(self, *numbers: int) -> list[list[int]]:
         """Every rank's numbers, by rank."""
@@ -53,7 +62,7 @@ class Collectives:
         data, room = json.dumps(message).encode(), _USUAL_BYTES
         while self.world_size > 1:
             mine = bytearray(len(data).to_bytes(8) + data[:room].ljust(room))
-            rows = [_bytes_of(row) for row in self._all_gather(_tensor_of(mine))]
+            rows = [bytes_of(row) for row in self._all_gather(tensor_of(mine))]
             if (longest := max(int.from_bytes(row[:8]) for row in rows)) <= room:
                 return [json.loads(row[8:]) for row in rows]
             room = longest
@@ -67,7 +76,7 @@ class Collectives:
     def broadcast_bytes(self, data: bytearray | None, source: int) -> bytearray:
         size = self.broadcast(torch.tensor([len(data or b"")], device="cpu"), source)
         data = data or bytearray(int(size))
-        view = _tensor_of(data)
+        view = tensor_of(data)
         view.copy_(self.broadcast(view, source))
         self.confirm()
         return data
@@ -87,6 +96,13 @@ class Collectives:
         block = block.to(self._device)
         self._wait_for_messages([dist.irecv(block, source, tag=_BLOCK_TAG)])
         return block
+
+    def exchange(self, outgoing: Messages, incoming: Messages) -> None:
+        """Send and receive host memory over gloo, all at once. Each pair keeps its order."""
+        works = [dist.irecv(each, rank, tag=_BLOCK_TAG) for rank, each in incoming if each.numel()]
+        works += [dist.isend(each, rank, tag=_BLOCK_TAG) for rank, each in outgoing if each.numel()]
+        if works:
+            self._wait_aside(lambda: [work.wait() for work in works if work])
 
     def meet(self, timeout: timedelta | None) -> None:
         """A barrier over gloo, with a timeout of its own.
@@ -173,11 +189,11 @@ def _outlast(wait: Callable[[], object]) -> futures.Future[None]:
     return done
 
 
-def _tensor_of(data: bytearray) -> torch.Tensor:
+def tensor_of(data: bytearray) -> torch.Tensor:
     return torch.frombuffer(data, dtype=torch.uint8)
 
 
-def _bytes_of(tensor: torch.Tensor) -> bytearray:
+def bytes_of(tensor: torch.Tensor) -> bytearray:
     data = bytearray(len(tensor))
-    _tensor_of(data).copy_(tensor)
+    tensor_of(data).copy_(tensor)
     return data

@@ -1,6 +1,6 @@
 """Reading and restoring what an `ElasticState` holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,13 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._state import details, placement
 from asyncrdzv.torch._state.details import Skeleton, has_state
 from asyncrdzv.torch._state.packing import Layout, Packed
-from asyncrdzv.torch._state.tree import Path, check_loadable, leaves, map_leaves, map_tensors
+from asyncrdzv.torch._state.shard_keeper import ShardKeeper
+from asyncrdzv.torch._state.shards import take_out_shards
+from asyncrdzv.torch._state.tree import Path, check_loadable, leaves, map_tensors
 
 VERSION = 1
 HEADER = "_elastic"
+_NOTHING_ATTACHED: dict[str, Any] = {"names": [], "details": {}, "shards": None}
 
 
 @define
@@ -27,6 +30,15 @@ class Ledger:
     given: dict[Path, torch.Tensor] = field(factory=dict)
     #: What `commit()` does while `train` runs.
     commit_in_round: Callable[[], None] | None = None
+    attach_in_round: Callable[[Mapping[str, Any]], None] | None = None
+    #: The objects that have been attached in this round.
+    attached: dict[str, Any] = field(factory=dict)
+    #: The saved state of those that are yet to be, with stubs for its sharded tensors.
+    parked: dict[str, Any] = field(factory=dict)
+    parked_details: dict[str, Any] = field(factory=dict)
+    #: Which shards belong to this state, if any, and those of them that this process holds.
+    shard_commit: list[int] | None = None
+    shards: ShardKeeper = field(factory=ShardKeeper)
 
 
 class Contents:
@@ -43,19 +55,35 @@ class Contents:
     def values(self) -> dict[str, Any]:
         return {name: value for name, value in self._attributes.items() if not name.startswith("_")}
 
+    @property
+    def everything(self) -> dict[str, Any]:
+        return self.values | self.ledger.attached
+
     def capture(self) -> dict[str, Any]:
         """The present state by name, with a header. Tensors are not copied."""
-        values = self.values
+        values, ledger = self.values, self.ledger
         objects = _objects(values)
-        header = {
+        header: dict[str, Any] = {
             "version": VERSION,
             "commits": self.ledger.commits,
             "objects": objects,
-            "details": details.describe(values),
+            "details": details.describe(values, self.everything),
         }
         tree = values | {name: values[name].state_dict() for name in objects} | {HEADER: header}
-        plain: dict[str, Any] = map_leaves(tree, lambda leaf: leaf)
-        return plain
+        if ledger.attached or ledger.parked:
+            live = {
+                name: take_out_shards(name, each.state_dict())[0]
+                for name, each in ledger.attached.items()
+            }
+            tree |= ledger.parked | live
+            header["attached"] = {
+                "names": sorted(ledger.parked | live),
+                "details": details.describe(ledger.attached, self.everything)
+                if live
+                else ledger.parked_details,
+                "shards": ledger.shard_commit,
+            }
+        return tree
 
     def capture_checked(self) -> dict[str, Any]:
         tree = self.capture()
@@ -65,18 +93,22 @@ class Contents:
         return tree
 
     def note_commit(self) -> None:
-        details.note_commit(self.values)
+        details.note_commit(self.everything)
 
     def load(self, tree: Mapping[str, Any]) -> None:
         """As torch loads: the live tensors take the values, and keep their dtype and strides."""
         self._check(tree)
         self._load(tree, self._given(), exact=False)
 
-    def destinations(self, layout: Layout) -> list[torch.Tensor]:
+    def destinations(
+        self, layout: Layout, spare: Sequence[torch.Tensor] = ()
+    ) -> list[torch.Tensor]:
         """The memory to fill with a saved state's blocks, before `adopt`. Most is the live one."""
         self._check(layout.outline)
         values = self.values
-        return placement.destinations(values, placement.find_slots(values, self._given()), layout)
+        return placement.destinations(
+            values, placement.find_slots(values, self._given()), layout, spare
+        )
 
     def adopt(self, packed: Packed, *, own: bool) -> None:
         """Become exactly the state in `packed`, and keep its memory.
@@ -100,6 +132,12 @@ class Contents:
         for name in self.values.keys() - tree.keys():
             del self._attributes[name]
         details.drop_half_step(self.values)
+
+    def park(self, tree: Mapping[str, Any]) -> None:
+        """Set aside what `tree` has of attached objects, for when they are attached again."""
+        ledger, attached = self.ledger, tree[HEADER].get("attached", _NOTHING_ATTACHED)
+        ledger.parked = {name: tree[name] for name in attached["names"]}
+        ledger.parked_details, ledger.shard_commit = attached["details"], attached["shards"]
 
     def restore_structure(self, skeleton: Skeleton) -> None:
         for name in _objects(self.values):
@@ -137,41 +175,24 @@ class Contents:
         # Optimizers come after the parameters that they hold.
         for name in header["objects"]:
             if isinstance(values[name], Module):
-                self._load_object(name, tree[name], saved)
+                load_object(self.values, name, tree[name], saved)
         self._load_plain(tree, given, saved["ties"] if saved else {})
         for name in tree:
             if name in header["objects"] and not isinstance(values[name], Module):
-                self._load_object(name, tree[name], saved)
+                load_object(self.values, name, tree[name], saved)
                 if isinstance(values[name], Optimizer):
                     details.mend_optimizer(values[name], tree[name], exact=exact)
         if saved:
             details.restore_modes(self.values, saved)
             details.restore_epochs(self.values, saved)
+        self.park(tree)
         self.ledger.commits = header["commits"]
-
-    def _load_object(self, name: str, tree: Any, saved: Mapping[str, Any] | None) -> None:
-        value = self._attributes[name]
-        if not isinstance(value, Module | Optimizer):
-            value.load_state_dict(tree)
-            return
-        try:
-            if isinstance(value, Optimizer) and saved:
-                details.restore_groups(self.values, name, saved)
-            value.load_state_dict(tree)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError) as error:
-            raise MismatchError(
-                f"state.{name} cannot take the saved state: {error}\nMake it in the same way "
-                "everywhere. If it grows or is replaced during training, make all of it before "
-                "run_elastic and freeze what is not needed yet, or let it grow in a hook of "
-                "register_load_state_dict_pre_hook."
-            ) from error
 
     def _load_plain(
         self, tree: Mapping[str, Any], given: Mapping[Path, torch.Tensor], ties: Mapping[str, str]
     ) -> None:
         objects = [HEADER, *tree[HEADER]["objects"]]
+        objects += tree[HEADER].get("attached", _NOTHING_ATTACHED)["names"]
         plain = {name: value for name, value in tree.items() if name not in objects}
         parameters = details.named_parameters(self.values)
         live: dict[int, torch.Tensor] = {}
@@ -189,6 +210,28 @@ class Contents:
 
 class MismatchError(ConfigError, RuntimeError):
     """A saved state is for another model. It is a RuntimeError too, as torch's own is."""
+
+
+def load_object(
+    values: Mapping[str, Any], name: str, tree: Any, saved: Mapping[str, Any] | None
+) -> None:
+    value = values[name]
+    if not isinstance(value, Module | Optimizer):
+        value.load_state_dict(tree)
+        return
+    try:
+        if isinstance(value, Optimizer) and saved:
+            details.restore_groups(values, name, saved)
+        value.load_state_dict(tree)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise MismatchError(
+            f"state.{name} cannot take the saved state: {error}\nMake it in the same way "
+            "everywhere. If it grows or is replaced during training, make all of it before "
+            "run_elastic and freeze what is not needed yet, or let it grow in a hook of "
+            "register_load_state_dict_pre_hook."
+        ) from error
 
 
 def _objects(values: Mapping[str, Any]) -> list[str]:

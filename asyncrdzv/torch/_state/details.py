@@ -14,6 +14,7 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._data.epoch_end import glances
 from asyncrdzv.torch._data.sampler import ElasticSampler, epoch_end_of, pass_epoch_end
 from asyncrdzv.torch._state.checksum import checksum
+from asyncrdzv.torch._state.shards import local_of
 from asyncrdzv.torch._state.tree import is_tensor, leaves, map_leaves
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ def has_state(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def describe(values: Values) -> dict[str, Any]:
+def describe(values: Values, whole_state: Values) -> dict[str, Any]:
     """Modes, frozen and tied parameters, ended epochs, and what each optimizer is and holds."""
     parameters = named_parameters(values)
     first_names = {id(parameter): name for name, parameter in reversed(parameters.items())}
@@ -36,7 +37,7 @@ def describe(values: Values) -> dict[str, Any]:
         "ended": [
             name
             for name, sampler in _parts(values, ElasticSampler)
-            if (end := epoch_end_of(sampler)) and end.work_is_done(lambda: glance(values))
+            if (end := epoch_end_of(sampler)) and end.work_is_done(lambda: glance(whole_state))
         ],
         "ties": {
             name: first_names[id(each)]
@@ -62,7 +63,8 @@ def restore_modes(values: Values, details: Mapping[str, Any]) -> None:
     for name, training in details["training"].items():
         if name in modules:
             modules[name].training = training
-    if missing := [name for name in details["training"] if name not in modules]:
+    missing = [name for name in details["training"] if name not in modules]
+    if missing := [name for name in missing if name.partition(".")[0] in values]:
         log.warning(
             "the state that was loaded has the layer state.%s, which this node lacks; make every "
             "layer before run_elastic",
@@ -91,7 +93,7 @@ def glance(values: Values) -> str:
 
     def shorten(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and not (is_tensor(leaf) and leaf.numel() <= _SMALL):
-            return writes(leaf)
+            return writes(local_of(leaf))
         return leaf
 
     tree = {name: each.state_dict() if has_state(each) else each for name, each in values.items()}

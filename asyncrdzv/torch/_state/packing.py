@@ -98,10 +98,10 @@ class Packed:
         """The same in other memory, for which it overwrites those `spare` blocks that fit."""
         unused: dict[tuple[int, torch.device], list[torch.Tensor]] = {}
         for block in reversed(spare):
-            unused.setdefault((len(block), block.device), []).append(block)
+            unused.setdefault((block.numel(), block.device), []).append(block)
         blocks = []
         for block in self.blocks:
-            fitting = unused.get((len(block), block.device))
+            fitting = unused.get((block.numel(), block.device))
             blocks.append(fitting.pop().copy_(block) if fitting else block.clone())
         return evolve(self, blocks=blocks)
 
@@ -120,7 +120,8 @@ def pack(tree: Any) -> Packed:
     views: dict[int, View] = {}
     blocks: list[torch.Tensor] = []
     for start, end, members in _overlapping(tensors):
-        start -= start % max(tensors[index].itemsize for index in members)
+        if len(members) > 1:
+            start -= start % max(tensors[index].itemsize for index in members)
         for index in members:
             tensor = tensors[index]
             views[index] = View(
@@ -135,7 +136,7 @@ def pack(tree: Any) -> Packed:
         blocks.append(_bytes_at(tensors[members[0]], start, end))
     in_order = [views[index] for index in range(len(tensors))]
     devices = [block.device.type for block in blocks]
-    return Packed(Layout(outline, in_order, [len(block) for block in blocks], devices), blocks)
+    return Packed(Layout(outline, in_order, [block.numel() for block in blocks], devices), blocks)
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:

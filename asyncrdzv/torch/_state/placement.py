@@ -1,7 +1,7 @@
 """Where a saved state's bytes go in the live objects, so that none is copied twice."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,9 +44,12 @@ def find_slots(values: Mapping[str, Any], given: Mapping[Path, torch.Tensor]) ->
 
 
 def destinations(
-    values: Mapping[str, Any], slots: Mapping[Path, Slot], layout: Layout
+    values: Mapping[str, Any],
+    slots: Mapping[Path, Slot],
+    layout: Layout,
+    spare: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
-    """For each block, the memory of the live tensor that it belongs in, or else new memory."""
+    """For each block, the memory of the live tensor that it belongs in, its `spare`, or new."""
     live = {path: slot.tensor for path, slot in slots.items()}
     for name, optimizer in values.items():
         if isinstance(optimizer, Optimizer):
@@ -68,6 +71,9 @@ def destinations(
         ):
             chosen[view.block] = memory_of(tensor)
             taken.add(now.block)
+    for index, block in enumerate(spare):
+        if block.device.type == layout.devices[index]:
+            chosen.setdefault(index, block)
     return [
         chosen[index] if index in chosen else layout.new_block(index)
         for index in range(len(layout.sizes))

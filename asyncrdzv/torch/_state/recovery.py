@@ -1,13 +1,14 @@
 """How a rank keeps its last commit, and gets back to it or on to a better one."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 import torch
 
-from asyncrdzv.torch._state.contents import Contents
+from asyncrdzv.torch._state.contents import HEADER, Contents
 from asyncrdzv.torch._state.details import Skeleton
 from asyncrdzv.torch._state.packing import Packed, pack
 from asyncrdzv.torch._state.transfer import StateTransfer
@@ -22,6 +23,8 @@ class Loan:
     def __init__(self, packed: Packed, commits: int) -> None:
         self.packed, self.commits = packed, commits
         self.returned = threading.Event()
+        #: False if the user's loop has written to the memory all the same.
+        self.is_unchanged: Callable[[], bool] = lambda: True
 
     def give_back(self) -> None:
         self.returned.set()
@@ -37,6 +40,24 @@ class Recovery(Protocol):
     @property
     def on_gpu(self) -> bool:
         """Whether the state has CUDA tensors."""
+
+    @property
+    def agrees_before_a_step(self) -> bool:
+        """Whether the ranks must agree before an optimizer steps, since that cannot be undone."""
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether there is no way back, so that the next commit must not wait for its vote."""
+
+    @property
+    def header(self) -> Mapping[str, Any]:
+        """That of the commit that this rank holds, or else empty."""
+
+    def training(self, agree: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        """The block in which `train` runs. `agree` raises unless all ranks are about to step."""
+
+    def forget(self) -> None:
+        """Hold no commit."""
 
     def keep(self) -> None:
         """Make the live state the commit that this rank holds."""
@@ -73,6 +94,8 @@ class CopyRecovery:
     nothing that counts, and there is never a third copy, except while a checkpoint is written.
     """
 
+    agrees_before_a_step = False
+
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         #: `None` while it is being overwritten.
@@ -92,6 +115,20 @@ class CopyRecovery:
     def on_gpu(self) -> bool:
         return self._copy is not None and "cuda" in self._copy.layout.devices
 
+    @property
+    def has_stepped(self) -> bool:
+        return False
+
+    @property
+    def header(self) -> Mapping[str, Any]:
+        return self._copy.layout.outline[HEADER] if self._copy else {}
+
+    def training(self, agree: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def forget(self) -> None:
+        self._copy = None
+
     def keep(self) -> None:
         live, skeleton = pack(self._contents.capture_checked()), Skeleton(self._contents.values)
         spare = self._copy.blocks if self._copy else []
@@ -101,12 +138,14 @@ class CopyRecovery:
             self._loans, self._spare = [], None
         self._copy = None
         self._skeleton, self._commits = skeleton, self._contents.ledger.commits
-        self._copy = live.copy(spare)
+        self._copy = self._copy_of(live, spare)
 
     def roll_back(self) -> None:
         if self._copy:
             self._contents.restore_structure(self._skeleton)
-            self._copy_in(self._copy, own=True)
+            blocks = self._contents.destinations(self._copy.layout)
+            _copy_blocks(blocks, self._copy.blocks)
+            self._contents.adopt(Packed(self._copy.layout, blocks), own=True)
 
     def take(self, transfer: StateTransfer, *, same_commit: bool, compare: bool) -> bool:
         own = self._copy if same_commit or transfer.is_source else None
@@ -119,15 +158,19 @@ class CopyRecovery:
         if own:
             self._contents.restore_structure(self._skeleton)
         blocks = self._contents.destinations(layout)
+        self._before_overwriting([blocks[index] for index in lacking[transfer.rank]])
+        if own:
+            same = set(range(len(blocks))) - lacking[transfer.rank]
+            _copy_blocks([blocks[index] for index in same], [own.blocks[index] for index in same])
         transfer.move(blocks, lacking)
-        for index in set(range(len(blocks))) - lacking[transfer.rank]:
-            assert own
-            blocks[index].copy_(own.blocks[index])
         self._contents.adopt(Packed(layout, blocks), own=own is not None)
         return True
 
     def load(self, saved: Packed) -> None:
-        self._copy_in(saved, own=False)
+        blocks = self._contents.destinations(saved.layout, saved.blocks)
+        self._before_overwriting(blocks)
+        _copy_blocks(blocks, saved.blocks)
+        self._contents.adopt(Packed(saved.layout, blocks), own=False)
 
     def load_tree(self, tree: Mapping[str, Any]) -> None:
         self._contents.load(tree)
@@ -148,11 +191,17 @@ class CopyRecovery:
         self._loans.append(Loan(self._copy, self._commits))
         return self._loans[-1]
 
-    def _copy_in(self, saved: Packed, *, own: bool) -> None:
-        blocks = self._contents.destinations(saved.layout)
-        for block, source in zip(blocks, saved.blocks, strict=True):
-            block.copy_(source)
-        self._contents.adopt(Packed(saved.layout, blocks), own=own)
+    def _copy_of(self, live: Packed, spare: Sequence[torch.Tensor]) -> Packed:
+        return live.copy(spare)
+
+    def _before_overwriting(self, blocks: Sequence[torch.Tensor]) -> None:
+        """These blocks of the live state are about to get another commit's bytes."""
+
+
+def _copy_blocks(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if target.data_ptr() != source.data_ptr():
+            target.copy_(source)
 
 
 def _aside(allocate: Callable[[], list[torch.Tensor]]) -> Future[list[torch.Tensor]]:

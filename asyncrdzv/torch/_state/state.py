@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._state.contents import HEADER, Contents, Ledger
 from asyncrdzv.torch._state.details import has_state, is_trainable, show_to_samplers
-from asyncrdzv.torch._state.tree import leaves
+from asyncrdzv.torch._state.shards import has_stubs, refuse_other_sharding
+from asyncrdzv.torch._state.tree import leaves, map_leaves
 
 
 class ElasticState:
@@ -53,9 +54,38 @@ class ElasticState:
             contents.note_commit()
             self._ledger.commits += 1
 
+    def attach(self, /, **objects: Any) -> None:
+        """Make objects that `train` has built for this round part of the state.
+
+        They get the values of the last commit that had them, cut for this round's ranks if they
+        are sharded. This is a collective: attach the same on every rank and in every round.
+
+        Args:
+            **objects: Each with `state_dict` and `load_state_dict`, such as a model after
+                `fully_shard`, its optimizer and its scheduler. Each becomes an attribute.
+        """
+        if not self._ledger.attach_in_round:
+            raise ConfigError("call attach inside `train`; give lasting objects to ElasticState")
+        for name, value in objects.items():
+            if name.startswith("_") or hasattr(self, name):
+                raise ConfigError(f"cannot attach {name!r}, as the name is taken; choose another")
+            if not has_state(value):
+                raise ConfigError(
+                    f"cannot attach a {type(value).__name__}, which has no state_dict and "
+                    f"load_state_dict; assign it to state.{name}"
+                )
+            _check_kind(name, value)
+        self._ledger.attach_in_round(objects)
+        show_to_samplers(self, lambda state: Contents(state).everything)
+
     def state_dict(self) -> dict[str, Any]:
         """The present state by name, for `torch.save`. As in torch, tensors are not copied."""
-        tree = Contents(self).capture()
+        tree: dict[str, Any] = map_leaves(Contents(self).capture(), lambda leaf: leaf)
+        if "attached" in tree[HEADER] and has_stubs(tree):
+            raise ConfigError(
+                "this state is sharded, so no one rank can save it; give run_elastic a "
+                "checkpoint_dir, or save state.model.state_dict() with torch.distributed.checkpoint"
+            )
         # The header's entries are those of version 1. As in a module's state_dict, what has been
         # added since is an attribute, which `torch.save` keeps.
         tree[HEADER] = header = OrderedDict(tree[HEADER])
@@ -69,28 +99,39 @@ class ElasticState:
         Contents(self).load(state_dict)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(ElasticState, name) and not name.startswith("_"):
+        # Programs that are older than `attach` may use that name, and their value hides it.
+        if hasattr(ElasticState, name) and not name.startswith("_") and name != "attach":
             raise ConfigError(f"ElasticState has a {name!r} of its own; choose another name")
-        if isinstance(value, DistributedDataParallel):
-            raise ConfigError(
-                f"a DistributedDataParallel lasts one round, so it cannot be state.{name}; keep "
-                "the bare model there, and wrap it in a local variable inside `train`"
-            )
+        if name != "_ledger" and name in self._ledger.attached | self._ledger.parked:
+            raise ConfigError(f"state.{name} is an attached object; only attach can set it")
+        _check_kind(name, value)
         if (
             has_state(value)
             and self._ledger.commit_in_round
             and not has_state(vars(self).get(name))
         ):
             raise ConfigError(
-                f"a newcomer would have no state.{name} to load into; make it before run_elastic"
+                f"a newcomer would have no state.{name} to load into; make it before "
+                "run_elastic, or pass it to state.attach"
             )
         super().__setattr__(name, value)
         if has_state(value):
-            show_to_samplers(self, lambda state: Contents(state).values)
+            show_to_samplers(self, lambda state: Contents(state).everything)
 
     def __getattr__(self, name: str) -> Any:
+        if (ledger := vars(self).get("_ledger")) and name in ledger.attached:
+            return ledger.attached[name]
         names = [each for each in vars(self) if not each.startswith("_")]
         raise AttributeError(f"ElasticState has no {name!r}; it has {names}")
 
     def __repr__(self) -> str:
-        return f"<ElasticState of {', '.join(Contents(self).values)} at commit {self.commits}>"
+        return f"<ElasticState of {', '.join(Contents(self).everything)} at commit {self.commits}>"
+
+
+def _check_kind(name: str, value: object) -> None:
+    if isinstance(value, DistributedDataParallel):
+        raise ConfigError(
+            f"a DistributedDataParallel lasts one round, so it cannot be state.{name}; keep the "
+            "bare model there, and wrap it in a local variable inside `train`"
+        )
+    refuse_other_sharding(name, value)

@@ -39,13 +39,23 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
         return result
     if kind in (list, tuple, set):
         return kind([map_leaves(item, change) for item in tree])
-    if kind.__module__ == "numpy" and getattr(tree, "shape", None) == ():
-        tree = tree.item()
-    return change(tree)
+    return change(tree.item() if _is_numpy_scalar(tree) else tree)
 
 
 def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return map_leaves(tree, lambda leaf: change(leaf) if is_tensor(leaf) else leaf)
+
+
+def map_with_paths(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """A copy of `tree` with what `leaves` gives passed through `change`."""
+    if type(tree) in _DICTS:
+        result = copy.copy(tree)
+        for key, value in tree.items():
+            result[key] = map_with_paths(value, change, (*path, key))
+        return result
+    if type(tree) in (list, tuple):
+        return type(tree)(map_with_paths(item, change, (*path, n)) for n, item in enumerate(tree))
+    return change(path, tree)
 
 
 def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -80,6 +90,8 @@ def check_loadable(tree: Any, name: str) -> None:
     elif type(tree) in (list, tuple, set):
         for item in tree:
             check_loadable(item, name)
+    elif _is_numpy_scalar(tree):
+        check_loadable(tree.item(), name)
     else:
         _check_by_trial(tree, name)
 
@@ -100,12 +112,16 @@ def loads(data: bytes | bytearray) -> Any:
     return torch.load(io.BytesIO(data), weights_only=True, map_location=place)
 
 
+def _is_numpy_scalar(leaf: object) -> bool:
+    return type(leaf).__module__ == "numpy" and getattr(leaf, "shape", None) == ()
+
+
 def _check_by_trial(leaf: object, name: str) -> None:
     kind = type(leaf).__name__
     if kind in _SHARDED:
         raise ConfigError(
-            f"{name} is sharded (it holds a {kind}), so no one peer could hand it over; keep it "
-            "out of ElasticState and load it from a checkpoint at the start of `train`"
+            f"{name} is sharded (it holds a {kind}), so no one peer could hand it over; make the "
+            "model with fully_shard inside `train`, and pass it to state.attach"
         )
     if isinstance(leaf, torch.Tensor) and torch.nn.parameter.is_lazy(leaf):
         raise ConfigError(

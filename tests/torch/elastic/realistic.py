@@ -6,6 +6,9 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.nn.functional import linear
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -18,30 +21,29 @@ POINTS = STEPS * 8 + EPOCHS * 5
 
 
 class Mixed(nn.Linear):
-    """Computes in bfloat16, with float64 weights whose gradients add up alike in any order."""
+    """Computes in bfloat16, row by row and with float64 gradients, alike at any world size."""
 
     def forward(self, x):
         with torch.autocast("cpu", torch.bfloat16):
-            return nn.functional.linear(x.float(), self.weight.float(), self.bias.float()).double()
+            rows = [linear(row.float(), self.weight.float(), self.bias.float()) for row in x]
+        return torch.stack(rows).double()
 
 
 class Training:
-    """With `noisy`, the model has batch norm and dropout, and so depends on the world size."""
+    """With `noisy`, the model has batch norm and dropout, and so depends on the world size.
 
-    def __init__(self, seed, *, noisy=False, workers=1):
+    With `sharded` it is made in each round, and attached: "fsdp", or "hsdp" for two replicas
+    whenever the world size is even.
+    """
+
+    def __init__(self, seed, *, noisy=False, sharded=None, workers=1):
         torch.manual_seed(0)
         inputs = torch.randn(SAMPLES, 3, dtype=torch.float64)
         self.data = TensorDataset(inputs, inputs.prod(1, keepdim=True), torch.arange(SAMPLES))
-        self.noisy, self.workers = noisy, workers
-        torch.manual_seed(seed)
-        middle = [nn.BatchNorm1d(8), nn.Dropout(0.3)] if noisy else []
-        model = nn.Sequential(Mixed(3, 8), *middle, nn.Tanh(), Mixed(8, 1)).double()
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+        self.noisy, self.sharded, self.workers = noisy, sharded, workers
         self.state = ElasticState(
-            model=model,
-            optimizer=optimizer,
+            **{} if sharded else self._build(seed),
             scaler=torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=5),
-            schedule=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
             sampler=ElasticSampler(self.data, BATCH),
             seen=torch.zeros(EPOCHS, SAMPLES),
             scores=[],
@@ -56,7 +58,12 @@ class Training:
 
     def train(self, membership, state):
         self._wait_for_newcomers(membership, state)
-        ddp = DistributedDataParallel(state.model, init_sync=False)
+        if self.sharded:
+            # After the first step the weights are wrong, so only attach can lead to the right ones.
+            state.attach(**self._build(state.step, membership.world_size))
+            ddp = state.model
+        else:
+            ddp = DistributedDataParallel(state.model, init_sync=False)
         loader = DataLoader(
             self.data,
             batch_sampler=state.sampler,
@@ -81,7 +88,8 @@ class Training:
     def outcome(self):
         state = self.state
         return {
-            "weights": nn.utils.parameters_to_vector(state.model.parameters()).tolist(),
+            "weights": whole(state.model.parameters()),
+            "moments": whole(state.optimizer.state[p]["exp_avg"] for p in state.model.parameters()),
             "rate": state.optimizer.param_groups[0]["lr"],
             "scale": state.scaler.get_scale(),
             "scores": state.scores,
@@ -89,20 +97,32 @@ class Training:
             "step": state.step,
         }
 
+    def _build(self, seed, world_size=None):
+        torch.manual_seed(seed)
+        middle = [nn.BatchNorm1d(8), nn.Dropout(0.3)] if self.noisy else []
+        model = nn.Sequential(Mixed(3, 8), *middle, nn.Tanh(), Mixed(8, 1)).double()
+        if self.sharded:
+            replicas = 2 if self.sharded == "hsdp" and world_size % 2 == 0 else 1
+            shape = (replicas, world_size // replicas) if replicas > 1 else (world_size,)
+            mesh = init_device_mesh("cpu", shape, mesh_dim_names=("copy", "cut")[-len(shape) :])
+            for part in model[0], model:
+                fully_shard(part, mesh=mesh)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
     def _backward(self, ddp, state, x, y, sync):
-        # One sample at a time rounds alike at any world size.
-        parts = [(x, y)] if self.noisy else list(zip(x.split(1), y.split(1), strict=True))
-        for left, (x, y) in zip(reversed(range(len(parts))), parts, strict=True):
-            with contextlib.nullcontext() if sync and not left else ddp.no_sync():
-                loss = (ddp(x) - y).square().sum() / (BATCH * ACCUMULATE)
-                state.scaler.scale(loss).backward()
+        with contextlib.nullcontext() if sync or self.sharded else ddp.no_sync():
+            loss = (ddp(x) - y).square().sum() / (BATCH * ACCUMULATE)
+            state.scaler.scale(loss).backward()
 
     def _step(self, state, world_size):
         state.scaler.unscale_(state.optimizer)
         self.point()
         for parameter in state.model.parameters():
             parameter.grad *= world_size  # DDP has averaged the ranks' sums.
-        dist.all_reduce(nn.utils.clip_grad_norm_(state.model.parameters(), 0.5))
+        nn.utils.clip_grad_norm_(state.model.parameters(), 0.5)
+        dist.barrier()
         state.scaler.step(state.optimizer)
         self.point()
         state.scaler.update()
@@ -136,9 +156,14 @@ class Training:
             state.commit()
 
 
+def whole(tensors):
+    tensors = [each.full_tensor() if isinstance(each, DTensor) else each for each in tensors]
+    return torch.cat([each.flatten() for each in tensors]).tolist()
+
+
 def assert_same(outcome, expected):
     assert outcome["seen"] == [[1] * SAMPLES] * EPOCHS
     assert (outcome["step"], outcome["rate"]) == (STEPS, 0.05 / 2**EPOCHS)
     assert outcome["scale"] == expected["scale"]
-    for name in ("weights", "scores"):
+    for name in ("weights", "moments", "scores"):
         torch.testing.assert_close(outcome[name], expected[name], atol=1e-9, rtol=0)

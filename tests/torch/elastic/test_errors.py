@@ -2,6 +2,8 @@
 
 import signal
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from asyncrdzv import StaleRoundError
-from asyncrdzv.torch import ElasticSampler, ElasticState, run_elastic
+from asyncrdzv.torch import ElasticSampler, ElasticState, process_group, run_elastic
+from asyncrdzv.torch._c10d import abort
 from tests.torch.nodes import LONG, die, first_to_speak, job, total
 
 
@@ -152,3 +155,17 @@ def test_sigterm_to_the_whole_group_is_a_preemption(start, url, context, tracked
     node.send()
     assert node.recv() == steps
     assert node.next().code == 143
+
+
+def with_a_watchdog_that_gave_up(pipe, url):
+    """Stands in for NCCL, of which only `get_error` shows a timeout."""
+    backend = SimpleNamespace(get_error=lambda: SimpleNamespace(name="TIMEOUT"))
+    nccl = mock.Mock(_get_backend=lambda device: backend)
+    with job(url, 1) as rendezvous, process_group(rendezvous.join()):
+        abort.all_groups = lambda: {nccl: "cuda:nccl"}
+
+
+def test_process_group_raises_after_a_collective_that_nccl_timed_out(start, url):
+    error = start(with_a_watchdog_that_gave_up, url).next()
+    assert isinstance(error, StaleRoundError)
+    assert "timed out" in str(error)

@@ -12,7 +12,7 @@ import pytest
 from asyncrdzv import StaleRoundError
 from asyncrdzv.torch import run_elastic
 from tests.torch.elastic.realistic import EPOCHS, POINTS, SAMPLES, STEPS, Training, assert_same
-from tests.torch.nodes import LONG, die, job, starter
+from tests.torch.nodes import LONG, die, job
 
 
 def fail():
@@ -39,24 +39,21 @@ def node(pipe, url, name, sizes, faults=None, awaited=None, model=None, **option
     return run_elastic(rendezvous, training.train, training.state, timeout=LONG, **options)
 
 
-@pytest.fixture(scope="module")
-def undisturbed(shared_etcd):
-    with starter() as start:
-        return start(node, f"{shared_etcd.url}/undisturbed", "alone", (1, 1), linger=0).recv()
-
-
 def disturbed(start, url, seed, model=None, **options):
     """Three of four nodes are killed or preempted, and one arrives. What the last two return."""
     rng = random.Random(seed)
     stayer, *victims = rng.sample("abcd", 4)
-    arrival = rng.randrange(1, STEPS)
+    arrival = rng.randrange(2, STEPS)
     options |= {"awaited": {0: "abcd", arrival: ["newcomer"]}, "model": model}
     first = start(node, url, stayer, (1, 4), **options)
     faulty = {}
     for name, fault in zip(victims, ["kill", "kill soon", "preempt"], strict=True):
         # One goes before the arrival, to make room.
         before = arrival * 7 if name == victims[seed % 3] else POINTS - 30
-        faulty[fault] = start(node, url, name, (1, 4), {rng.randrange(before): fault}, **options)
+        point = rng.randrange(before)
+        if (model or {}).get("sharded"):  # A step apart, or a shard might go with its copy.
+            point = rng.randrange(14) + 35 * ((victims.index(name) - seed) % 3)
+        faulty[fault] = start(node, url, name, (1, 4), {point: fault}, **options)
     assert first.recv() == "newcomer"
     newcomer = start(node, url, "newcomer", (1, 4), **options)
     outcomes = [last_word(first), last_word(newcomer)]
@@ -73,9 +70,19 @@ def last_word(node):
     return message
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 4))))
-def test_kills_a_preemption_and_an_arrival_change_nothing(start, url, undisturbed, seed):
-    for outcome in disturbed(start, url, seed):
+WAYS = {
+    "copy": {},
+    "no copy": {"copy_weights": False},
+    "fsdp": {"model": {"sharded": "fsdp"}},
+    "hsdp": {"model": {"sharded": "hsdp"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("seed", "way"), list(zip(range(int(os.environ.get("SEEDS", 6))), itertools.cycle(WAYS)))
+)
+def test_kills_a_preemption_and_an_arrival_change_nothing(start, url, undisturbed, seed, way):
+    for outcome in disturbed(start, url, seed, **WAYS[way]):
         assert_same(outcome, undisturbed)
 
 
