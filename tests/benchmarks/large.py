@@ -43,9 +43,11 @@ class Trainer:
         return _peak()
 
     def elastic(self, plan, copy_weights, victim):
-        ends, added, sent = [], [], []
+        ends, added, sent, sent_by_round = [], [], [], []
 
         def train(membership, state):
+            sent_by_round.append(sum(sent))
+            sent.clear()
             model = DistributedDataParallel(self._model, init_sync=False)
             while state.commits < _STEPS + 3:
                 if victim and state.commits == _STEPS:
@@ -76,7 +78,7 @@ class Trainer:
         run_elastic(rendezvous, train, state, linger=0, copy_weights=copy_weights)
         steps = [after - before for before, after in itertools.pairwise(ends)]
         step = statistics.median(steps[-2:])
-        return added[-2:], step, steps[_STEPS - 1] - step, sent[-1], _peak()
+        return added[-2:], step, steps[_STEPS - 1] - step, sent_by_round[-1], _peak()
 
     def _backward(self, model):
         self._optimizer.zero_grad()

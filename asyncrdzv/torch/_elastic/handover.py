@@ -53,6 +53,8 @@ class Handover:
         self._round, self._collectives, self._holding = round, collectives, holding
         self._record, self._setbacks = record, setbacks
         self._folder = holding.writer.folder if holding.writer else None
+        #: As of before this round, whose scribe may write the record while others still hand over.
+        self._last_trained = record.last
         table = collectives.table(holding.commits, holding.token + _MARK if holding.token else -1)
         self._source = table.index(max(table))
         self._commits = table[self._source][0]
@@ -86,6 +88,7 @@ class Handover:
                 "folder": folder and str(folder.path),
                 "newest": self._newest_checkpoint() if self._is_source else 0,
                 "damaged": sorted(folder.damaged) if folder else [],
+                "hint": recovery.hint(),
                 "agrees": recovery.agrees_before_a_step,
                 "shard_commit": self._holding.shard_commit,
                 "shards": self._holding.shards.report(),
@@ -126,18 +129,34 @@ class Handover:
             bool(token) and commits == self._commits and self._saved_streams is None
             for commits, token in zip(self._counts, self._tokens, strict=True)
         ]
+        alike = all(there) and len({report["hint"] for report in reports}) == 1
+        if not (alike and self._roll_back_to_one_state()) and not self._transfer(there):
+            return Outcome.REGROUP
+        self._settle_random_numbers()
+        self._warn_of_going_back()
+        return Outcome.TRAIN
+
+    def _roll_back_to_one_state(self) -> bool:
+        """The usual case after a death, in which nothing needs to be sent or kept."""
+        self._holding.recovery.roll_back()
+        return self._collectives.world_size == 1 or (
+            len(set(self._collectives.gather(checksum(self._live_state())))) == 1
+        )
+
+    def _transfer(self, there: list[bool]) -> bool:
+        """`there` says which ranks have the source's commit. False if one has to leave."""
+        recovery = self._holding.recovery
         changed = recovery.take(
             StateTransfer(self._collectives, self._source),
             same_commit=there[self._round.rank],
             compare=sum(there) > there[self._source],
         )
-        if not self._states_agree():
-            return Outcome.REGROUP
-        if changed:
+        if (agree := self._states_agree()) and changed:
             recovery.keep()
-        self._settle_random_numbers()
-        self._warn_of_going_back()
-        return Outcome.TRAIN
+        return agree
+
+    def _live_state(self) -> Any:
+        return map_leaves(self._holding.contents.capture(), lambda leaf: leaf)
 
     def _with_the_first_release(self) -> Outcome:
         """Its nodes take the steps that they know, and see no others. So nothing is compared."""
@@ -260,7 +279,7 @@ class Handover:
         """Compare the live states, which also shows a `load_state_dict` that loses something."""
         if self._collectives.world_size == 1:
             return True
-        tree = map_leaves(self._holding.contents.capture(), lambda leaf: leaf)
+        tree = self._live_state()
         del tree[HEADER]
         mine = {name: checksum(value) for name, value in tree.items()}
         sums = self._collectives.gather(mine)
@@ -288,13 +307,23 @@ class Handover:
         # Otherwise this is the start of the run, and the seeds are the user's.
 
     def _warn_of_going_back(self) -> None:
-        last = self._record.last
-        if last and last.commits > self._commits and last.token not in self._tokens:
+        last, job = self._last_trained, self._round.job
+        if not last or last.token in self._tokens:
+            return
+        if last.commits > self._commits:
             log.warning(
                 "%s had reached at least commit %d, and no node or checkpoint has that state; "
                 "going back to commit %d",
-                self._round.job,
+                job,
                 last.commits,
+                self._commits,
+            )
+        elif last.commits < self._commits and self._saved_streams is not None:
+            # A commit tells etcd nothing, so the record is behind even the checkpoint.
+            log.warning(
+                "the nodes that trained %s have gone, and with them any commit after the "
+                "checkpoint; going back to its commit %d",
+                job,
                 self._commits,
             )
 

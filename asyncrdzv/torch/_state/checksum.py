@@ -16,9 +16,9 @@ _PIECE_BYTES = 2**26
 
 def block_checksum(block: torch.Tensor) -> int:
     crc = 0
-    for piece in block.split(_PIECE_BYTES):  # In pieces, for memory that is on a GPU.
+    for piece in block.split(_PIECE_BYTES) if block.is_cuda else [block]:
         piece = piece.cpu()
-        crc = zlib.crc32((ctypes.c_char * len(piece)).from_address(piece.data_ptr()), crc)
+        crc = zlib.crc32((ctypes.c_char * piece.numel()).from_address(piece.data_ptr()), crc)
     return crc
 
 

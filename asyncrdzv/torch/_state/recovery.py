@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
+from asyncrdzv.torch._state.checksum import block_checksum, checksum
 from asyncrdzv.torch._state.contents import HEADER, Contents
 from asyncrdzv.torch._state.details import Skeleton
 from asyncrdzv.torch._state.packing import Packed, pack
@@ -15,6 +16,7 @@ from asyncrdzv.torch._state.transfer import StateTransfer
 
 #: Less memory than this is found at once.
 _SLOW_BYTES = 2**24
+_SMALL_BYTES = 2**14
 
 
 class Loan:
@@ -55,6 +57,9 @@ class Recovery(Protocol):
 
     def training(self, agree: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
         """The block in which `train` runs. `agree` raises unless all ranks are about to step."""
+
+    def hint(self) -> str:
+        """A cheap checksum of the commit's small tensors, in which ranks most often differ."""
 
     def forget(self) -> None:
         """Hold no commit."""
@@ -125,6 +130,10 @@ class CopyRecovery:
 
     def training(self, agree: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def hint(self) -> str:
+        blocks = self._copy.blocks if self._copy else []
+        return checksum([block_checksum(each) for each in blocks if each.numel() <= _SMALL_BYTES])
 
     def forget(self) -> None:
         self._copy = None

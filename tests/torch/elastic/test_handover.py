@@ -4,6 +4,7 @@ import random
 import time
 
 import numpy
+import pytest
 import torch
 
 from asyncrdzv import ConfigError, StaleRoundError
@@ -124,3 +125,24 @@ def test_survivors_get_only_what_differs_while_a_newcomer_gets_all(start, url):
     outcomes = [node.recv() for node in (a, b, start(count_what_arrives, url, "d"))]
     assert [outcome[1:] for outcome in outcomes] == [([0], 1_000_000)] * 3
     assert [outcome[0] // 10_000 for outcome in outcomes] == [0, 4, 404]
+
+
+def differ_in_one_value(pipe, url, value):
+    def train(membership, state):
+        if membership.round == 1:
+            state.values[value][-1] = membership.rank + 5
+            state.commit()
+            torch.distributed.barrier()
+            raise StaleRoundError("as if a collective had failed")
+        return int(state.values[value][-1])
+
+    state = ElasticState(values={"large": torch.zeros(10**5), "small": torch.zeros(2), "list": [0]})
+    return run_elastic(job(url, 2), train, state, timeout=LONG)
+
+
+@pytest.mark.parametrize("value", ["large", "small", "list"])
+def test_survivors_at_one_commit_end_up_alike_whatever_differs(start, url, value):
+    assert [node.recv() for node in [start(differ_in_one_value, url, value) for _ in "ab"]] == [
+        5,
+        5,
+    ]

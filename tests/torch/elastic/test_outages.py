@@ -1,12 +1,16 @@
 """A fault of etcd costs `run_elastic` time, and never the job."""
 
+import asyncio
+import functools
+import logging
 import signal
 
 import pytest
 
 from asyncrdzv._etcd import FullError
 from asyncrdzv.torch._c10d import group
-from tests.support import counting
+from tests.faults.test_rollback_and_full import fill, make_room, small_etcd  # noqa: F401
+from tests.support import Raw, counting
 from tests.torch.elastic.counter import all_say, counter, step, tell
 
 
@@ -51,6 +55,25 @@ def test_a_full_etcd_during_a_regroup_uses_up_no_attempts(start, url):
     step([a, b], 2)
     b.close()
     assert step([a]) == (2, 1)
+
+
+def saying_when_it_waits(pipe, *args):
+    handler = logging.Handler()
+    handler.emit = lambda record: "is full" in record.getMessage() and once()
+    once = functools.cache(lambda: pipe.send("waits"))
+    logging.getLogger("asyncrdzv").addHandler(handler)
+    return counter(pipe, *args)
+
+
+async def test_a_survivor_keeps_its_state_until_a_full_etcd_has_room(start, small_etcd):  # noqa: F811
+    a = start(saying_when_it_waits, small_etcd.url, "a", 1, 2)
+    b = start(counter, small_etcd.url, "b", 1, 2, {"lease_ttl": 5})
+    await asyncio.to_thread(lambda: (all_say([a, b]), step([a, b], 2)))
+    await fill(raw := Raw(small_etcd.url))
+    b.close()
+    assert await asyncio.to_thread(step, [a]) == "waits"
+    await make_room(raw)
+    assert await asyncio.to_thread(a.recv) == (2, 1)
 
 
 def test_a_commit_costs_no_request(start, etcd):

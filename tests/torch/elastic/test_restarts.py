@@ -101,3 +101,21 @@ def test_the_process_that_finished_a_run_can_train_on_at_once(start, url, count)
     for node in [start(run_the_cell_twice, url, count) for _ in range(count)]:
         assert node.recv() == ([(steps, count) for steps in range(1, 9)], [])
     assert start(counter, url, "late", count).recv()[0] is None
+
+
+def test_spares_that_go_back_to_a_checkpoint_give_both_counts(start, url, tmp_path):
+    earlier = start(counter, f"{url}-earlier", "a", 1, checkpoint_dir=tmp_path)
+    earlier.recv()
+    step([earlier], 2)
+    earlier.send("end")
+    earlier.recv()
+    members, spares = members_and_spares(
+        start, url, "ab", {"lease_ttl": 3}, checkpoint_dir=tmp_path
+    )
+    for member in members:
+        member.close()
+    assert all_say(spares) == (2, 2)
+    tell(spares, "end")
+    for spare in spares:
+        _, warnings = spare.recv()
+        assert any("least commit 5" in text and "to commit 2" in text for text in warnings)
