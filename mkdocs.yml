@@ -38,6 +38,7 @@ nav:
       - training.md
       - checkpoints.md
       - large.md
+      - hangs.md
       - data.md
       - torchrun.md
       - migrating.md
@@ -47,6 +48,7 @@ nav:
       - store.md
   - Running it:
       - cli.md
+      - history.md
       - operations.md
       - clusters.md
       - failures.md

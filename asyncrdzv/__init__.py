@@ -23,19 +23,23 @@ _LAZY = {
     "BlockingRendezvous": "_rendezvous",
     "BlockingStore": "_store",
     "Change": "_rendezvous",
+    "Ending": "_job",
     "Event": "_job",
+    "History": "_job",
     "Job": "_job",
     "LocalEtcd": "_local",
     "Membership": "_rendezvous",
     "Node": "_rendezvous",
+    "PastRound": "_job",
     "Rendezvous": "_rendezvous",
+    "Stall": "_rendezvous",
     "Status": "_job",
     "Store": "_store",
     "list_jobs": "_job",
 }
 
 if _TYPE_CHECKING:
-    from asyncrdzv._job import Event, Job, Status, list_jobs
+    from asyncrdzv._job import Ending, Event, History, Job, PastRound, Status, list_jobs
     from asyncrdzv._local import LocalEtcd
     from asyncrdzv._rendezvous import (
         BlockingMembership,
@@ -44,6 +48,7 @@ if _TYPE_CHECKING:
         Membership,
         Node,
         Rendezvous,
+        Stall,
     )
     from asyncrdzv._store import BlockingStore, Store
 else:
@@ -64,9 +69,11 @@ __all__ = [
     "BlockingStore",
     "Change",
     "ConfigError",
+    "Ending",
     "EtcdConnectionError",
     "Event",
     "EvictedError",
+    "History",
     "Job",
     "JobFinishedError",
     "JoinTimeoutError",
@@ -74,10 +81,12 @@ __all__ = [
     "Membership",
     "Node",
     "OutcomeUnknownError",
+    "PastRound",
     "QueueEmptyError",
     "Rendezvous",
     "RendezvousError",
     "StaleRoundError",
+    "Stall",
     "StateLostError",
     "Status",
     "Store",

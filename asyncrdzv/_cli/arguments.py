@@ -8,14 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from asyncrdzv._runtime.text import redacted
+
 _EXIT_CODES = (
     "exit codes: 0 done; 1 refused, or no such job or node; 2 bad input; 3 etcd did not answer"
 )
-
-
-def redacted(message: str) -> str:
-    """Errors quote arguments, and a URL in the wrong place may hold a password."""
-    return re.sub(r"([^\s:/@]+:)(?!//)\S*@", r"\1***@", message)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -73,6 +70,18 @@ def _parser() -> _Parser:
     status = command("status", "show all jobs, or the nodes of one", shared)
     status.add_argument("run_id", nargs="?", help="the job (default: all)")
     command("watch", "follow a job until Ctrl-C", job)
+    command("history", "show a job's past rounds, and why each ended", job)
+    drain = command("drain", "have nodes leave as on a SIGTERM, with no step lost", job)
+    whom = drain.add_mutually_exclusive_group(required=True)
+    whom.add_argument("node_id", nargs="?", help="the node")
+    whom.add_argument("--host", help="all of the job's nodes on this host")
+    metrics = command("metrics", "serve all jobs' figures to Prometheus", shared)
+    metrics.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="where to listen; 0.0.0.0 is every interface (default: 127.0.0.1)",
+    )
+    metrics.add_argument("--port", type=_port, default=9379, help="0 picks one (default: 9379)")
     evict = command("evict", "remove a node for good; the others regroup", job)
     evict.add_argument("node_id", help="the node")
     finish = command("finish", "end a job's run", job)

@@ -11,9 +11,10 @@ from rich.live import Live
 from rich.text import Text
 
 from asyncrdzv._cli import views
-from asyncrdzv._cli.arguments import redacted
 from asyncrdzv._etcd import parse_url
 from asyncrdzv._job import Job, Status, list_jobs
+from asyncrdzv._rendezvous.reports import some
+from asyncrdzv._runtime.text import redacted
 from asyncrdzv.errors import RendezvousError
 
 
@@ -25,7 +26,7 @@ async def status(args: Namespace) -> None:
     if found.state == "absent":
         raise RendezvousError(
             f"there is no job {args.run_id!r} at {parse_url(args.url)}; "
-            "`asyncrdzv status` lists the jobs"
+            "`asyncrdzv status` lists the jobs, and `asyncrdzv history` shows one that has ended"
         )
     _report(args, attrs.asdict(found), views.job(found))
 
@@ -67,6 +68,39 @@ async def watch(args: Namespace) -> None:
         live.stop()
 
 
+async def history(args: Namespace) -> None:
+    found = await _job(args).history()
+    if not found.rounds:
+        raise RendezvousError(
+            f"there is no history of a job {args.run_id!r} at {parse_url(args.url)}; it begins "
+            "with the first round, and is kept for a week after the last"
+        )
+    _report(args, attrs.asdict(found), views.history(found))
+
+
+async def drain(args: Namespace) -> None:
+    job, node_ids = _job(args), [args.node_id]
+    if args.host is not None:
+        node_ids = _on_host(await job.status(), args.host)
+    # All at once, so that they go in one regroup, and none takes another's place.
+    results = await asyncio.gather(*map(job.drain, node_ids), return_exceptions=True)
+    if errors := [each for each in results if each]:
+        raise errors[0]
+    done = {"run_id": args.run_id, "draining": node_ids}
+    _report(args, done, f"asked {some(list(map(repr, node_ids)))} to leave job {args.run_id!r}")
+
+
+def _on_host(status: Status, host: str) -> list[str]:
+    nodes = status.spares + status.nodes
+    if found := [each.node_id for each in nodes if each.host.lower() == host.strip().lower()]:
+        return found
+    hosts = some(sorted({each.host for each in nodes}))
+    raise RendezvousError(
+        f"job {status.run_id!r} has no node on host {host!r}; "
+        + (f"its hosts are {hosts}" if nodes else "it has no nodes")
+    )
+
+
 async def evict(args: Namespace) -> None:
     await _job(args).evict(args.node_id)
     done = {"run_id": args.run_id, "evicted": args.node_id}
@@ -83,7 +117,7 @@ async def reset(args: Namespace) -> None:
     # Asked of the list, since the status of a damaged job is an error.
     known = any(
         job.run_id == each.run_id for each in await list_jobs(args.url, timeout=args.timeout)
-    )
+    ) or bool((await job.history()).rounds)
     try:
         await job.reset(force=args.force)
     except RendezvousError as error:

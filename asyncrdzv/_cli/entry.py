@@ -6,8 +6,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from asyncrdzv._cli.arguments import parse, redacted
+from asyncrdzv._cli.arguments import parse
 from asyncrdzv._cli.serve import serve
+from asyncrdzv._runtime.text import redacted
 from asyncrdzv.errors import ConfigError, EtcdConnectionError, OutcomeUnknownError, RendezvousError
 
 REFUSED, BAD_INPUT, NO_ANSWER = 1, 2, 3
@@ -18,6 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.command == "serve":
             serve(args.host, args.port, args.data_dir)
+        elif args.command == "metrics":
+            from asyncrdzv._cli.metrics import serve_metrics
+
+            serve_metrics(args.url, args.host, args.port, args.timeout)
         else:
             from asyncrdzv._cli import commands  # It loads grpc, which --help and serve do without.
 

@@ -15,11 +15,11 @@ from asyncrdzv.errors import ConfigError, RendezvousError
 
 
 def serve(host: str, port: int, data_dir: Path | None) -> None:
-    address = _resolve(host)
+    address = resolve(host)
     if data_dir:
         data_dir = data_dir.expanduser().absolute()
     with (
-        _until_told_to_end(),
+        until_told_to_end(),
         _claimed(data_dir),
         custom_etcd(host=str(address), port=port, data_dir=data_dir) as etcd,
     ):
@@ -39,7 +39,7 @@ def reachable(url: str, address: ipaddress.IPv4Address | ipaddress.IPv6Address) 
     return url
 
 
-def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     """etcd listens on addresses only, not on names."""
     name = host.strip().removeprefix("[").removesuffix("]")
     if "/" in name or name.count(":") == 1 or not name:
@@ -52,7 +52,7 @@ def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 
 @contextlib.contextmanager
-def _until_told_to_end() -> Iterator[None]:
+def until_told_to_end() -> Iterator[None]:
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt):

@@ -7,14 +7,18 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from asyncrdzv._job import Event, Status
+from asyncrdzv._job import Event, History, Status
+from asyncrdzv._job import history as past
 from asyncrdzv._rendezvous import Node
 from asyncrdzv._rendezvous.reports import some
+from asyncrdzv._runtime.text import printable
 
 _STYLES = {
     **dict.fromkeys(("current", "round"), "green"),
     **dict.fromkeys(("forming", "outdated", "awaited"), "yellow"),
-    **dict.fromkeys(("broken", "abandoned", "gone", "died", "evicted"), "red"),
+    **dict.fromkeys(
+        ("broken", "abandoned", "gone", "died", "evicted", "hung", "mismatch", "stalled"), "red"
+    ),
 }
 
 
@@ -23,7 +27,7 @@ def jobs(statuses: Iterable[Status]) -> Table:
         ("JOB", "STATE", "ROUND", "NODES", "SIZE", "SPARES", "WAITING FOR"),
         (
             (
-                _plain(status.run_id),
+                printable(status.run_id),
                 _colored(status.state),
                 str(status.round or "-"),
                 str(len(status.nodes) if status.round else len(status.spares)),
@@ -40,9 +44,11 @@ def job(status: Status) -> RenderableType:
     """A few facts, then a row for each node."""
     facts = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
     for name, value in {
-        "job": _plain(status.run_id),
-        "state": _colored(status.state) + (f": {status.change}" if status.change else ""),
+        "job": printable(status.run_id),
+        "state": _colored(status.state) + _headline(status),
         "round": status.round and f"{status.round}, with a world size of {status.world_size}",
+        "progress": status.commits is not None and f"commit {status.commits:,}",
+        "last change": _last_change(status),
         "size": status.min_nodes and _size(status),
         "waiting for": _awaited(status),
     }.items():
@@ -51,22 +57,44 @@ def job(status: Status) -> RenderableType:
     roles = {
         **dict.fromkeys(status.nodes, "rejoined" if status.waiting_for else "member"),
         **dict.fromkeys(status.waiting_for, "awaited"),
+        **(dict.fromkeys(status.stall.nodes, status.stall.reason) if status.stall else {}),
         **dict.fromkeys(status.gone, "gone"),
         **dict.fromkeys(status.spares, "spare" if status.round else "waiting"),
     }
     rows = [
         (
             "-" if node.rank is None else str(node.rank),
-            _plain(node.node_id),
-            _plain(node.host),
+            printable(node.node_id),
+            printable(node.host),
             _colored(roles[node]),
-            " ".join(f"{_plain(name)}={_plain(text)}" for name, text in node.meta.items()),
+            " ".join(f"{printable(name)}={printable(text)}" for name, text in node.meta.items()),
         )
         for node in sorted(roles, key=lambda node: (node.rank is None, node.rank))
     ]
     if not rows:
         return facts
-    return Group(facts, "", _table(("RANK", "NODE", "HOST", "STATE", "META"), rows))
+    stacks = [Text(), Text(str(status.stall).partition("\n")[2])] if status.stall else []
+    return Group(facts, "", _table(("RANK", "NODE", "HOST", "STATE", "META"), rows), *stacks)
+
+
+def history(history: History) -> RenderableType:
+    table = _table([name.upper() for name in past.COLUMNS], map(past.cells, history.rounds))
+    return Group(table, "", *map(Text, [*past.summary(history), *past.details(history)]))
+
+
+def _headline(status: Status) -> str:
+    """After a collective's timeout, the first to rejoin is not the one that has hung."""
+    if status.stall:
+        return ": " + str(status.stall).partition("\n")[0]
+    return f": {status.change}" if status.change else ""
+
+
+def _last_change(status: Status) -> str:
+    if not (status.last_change and status.round_began):
+        return ""
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(status.round_began))
+    ago = past.duration(time.time() - status.round_began)
+    return f"{when} ({ago} ago): {printable(str(status.last_change))}"
 
 
 def event(event: Event) -> Text:
@@ -92,6 +120,8 @@ def _happening(event: Event) -> str:
             return f"a run of size {_size(status)}"
         case "round":
             return f"{status.round}, with a world size of {status.world_size}: {ranks}"
+        case "stalled":
+            return str(status.stall or "no longer")
         case "changed":
             return f"round {status.round} is {status.state}"
         case _:
@@ -100,7 +130,7 @@ def _happening(event: Event) -> str:
 
 def _node(node: Node) -> str:
     rank = "" if node.rank is None else f" (rank {node.rank})"
-    return _plain(node.node_id) + rank + (node.host and f" on {_plain(node.host)}")
+    return printable(node.node_id) + rank + (node.host and f" on {printable(node.host)}")
 
 
 def _size(status: Status) -> str:
@@ -115,6 +145,8 @@ def _awaited(status: Status) -> str:
     if status.state in ("absent", "finished", "abandoned"):
         return ""
     parts = []
+    if status.stall and not status.waiting_for:
+        parts.append(f"{some([node.node_id for node in status.stall.nodes])} in a collective")
     if status.waiting_for:
         parts.append(f"{some([node.node_id for node in status.waiting_for])} to rejoin")
     if (lacking := status.min_nodes - len(status.nodes + status.spares)) > 0:
@@ -133,7 +165,3 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
 
 def _colored(word: str) -> Text:
     return Text.assemble((word, _STYLES.get(word, "")))
-
-
-def _plain(text: str) -> str:
-    return text if text.isprintable() else repr(text)

@@ -1,6 +1,8 @@
 """A job as seen from outside: its status, its events, and what an operator can do to it."""
 
+from asyncrdzv._job.history import History, PastRound
 from asyncrdzv._job.job import Job, list_jobs
 from asyncrdzv._job.status import Event, Status
+from asyncrdzv._protocol.history import Ending
 
-__all__ = ["Event", "Job", "Status", "list_jobs"]
+__all__ = ["Ending", "Event", "History", "Job", "PastRound", "Status", "list_jobs"]

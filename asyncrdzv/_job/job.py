@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 
 from asyncrdzv._etcd import parse_url
 from asyncrdzv._job import operations
+from asyncrdzv._job.history import History, read_history
 from asyncrdzv._job.observer import Observer, read_status
 from asyncrdzv._job.status import Event, Status
 from asyncrdzv._protocol.keys import checked_id
@@ -52,6 +53,18 @@ class Job(Facade[JobHandle]):
         finally:
             bridge.soon(observer.close)
 
+    async def history(self) -> History:
+        """Its last 500 rounds, and why each ended. They are kept for a week after its last node."""
+        return await bridge.call(read_history(self._handle, Deadline(self._timeout)))
+
+    async def drain(self, node_id: str) -> None:
+        """Have a node leave as on a SIGTERM. This returns at once, and `events` shows it go.
+
+        Only `run_elastic` and torchrun's agents can be drained.
+        """
+        node_id = checked_id("node_id", node_id)
+        await bridge.call(operations.drain(self._handle, node_id, Deadline(self._timeout)))
+
     async def evict(self, node_id: str) -> None:
         """Remove a node. The others regroup, and its `join()` raises `EvictedError` for good."""
         node_id = checked_id("node_id", node_id)
@@ -63,7 +76,7 @@ class Job(Facade[JobHandle]):
         await bridge.call(operations.finish(self._handle, linger, Deadline(self._timeout)))
 
     async def reset(self, *, force: bool = False) -> None:
-        """Delete all that etcd has of the job. One with nodes needs `force`, which evicts them."""
+        """Delete the job and its history. One with nodes needs `force`, which evicts them."""
         await bridge.call(operations.reset(self._handle, bool(force), Deadline(self._timeout)))
 
 

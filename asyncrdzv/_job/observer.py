@@ -1,19 +1,53 @@
 """Reads a job's status, and follows its events."""
 
+import asyncio
+import contextlib
 import itertools
 import time
 from collections import deque
 
-from asyncrdzv._etcd import Update, Watch, ops
+from attrs import evolve
+
+from asyncrdzv._etcd import KeyValue, Span, Update, Watch, ops
 from asyncrdzv._job.picture import Picture
 from asyncrdzv._job.status import Event, EventKind, Status
+from asyncrdzv._protocol.records import DamagedError, decode
 from asyncrdzv._rendezvous import JobHandle, Node
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal
+from asyncrdzv.errors import RendezvousError
+
+#: How long `read_status` waits for a rank to say how far training has come.
+_ANSWER_SECONDS = 0.5
 
 
 async def read_status(job: JobHandle, deadline: Deadline) -> Status:
-    reply = await job.connection.read(ops.get(job.overview), deadline=deadline)
-    return Picture(job, reply.by_key()).status()
+    reads = ops.get(job.overview), ops.get(job.keys.training_record)
+    listed = (await job.connection.read(*reads, deadline=deadline)).by_key()
+    status = Picture(job, listed).status()
+    if not (record := listed.get(job.keys.training_record)):
+        return status
+    if status.state in ("current", "outdated"):
+        with contextlib.suppress(RendezvousError, TimeoutError):  # The role may only read, say.
+            async with asyncio.timeout(min(_ANSWER_SECONDS, deadline.remaining)):
+                record = await _fresh_record(job, record, deadline)
+    with contextlib.suppress(DamagedError):
+        commits = decode(lambda fields: int(fields["commits"]), record.key, record.value)
+        return evolve(status, commits=commits)
+    return status
+
+
+async def _fresh_record(job: JobHandle, record: KeyValue, deadline: Deadline) -> KeyValue:
+    """A commit costs etcd nothing, so `run_elastic` writes its count only when it is asked to."""
+    news = Signal()
+    with Watch(job.connection, Span(record.key), news.notify) as watch:
+        await news.until(lambda: watch.news)
+        watch.take()
+        question = ops.put(job.keys.training_question, b"{}", record.lease)
+        await job.connection.txn(
+            [ops.held_by(record.key, record.lease)], [question], deadline=deadline
+        )
+        await news.until(lambda: watch.news)
+        return next((each.kv for each in watch.take() or () if not each.deleted), record)
 
 
 class Observer:

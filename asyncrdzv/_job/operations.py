@@ -2,9 +2,9 @@
 
 import contextlib
 
-from asyncrdzv._etcd import LeaseGoneError, Span, Url, connect, laps, ops
+from asyncrdzv._etcd import KeyValue, LeaseGoneError, Span, Url, connect, laps, ops, revoke
 from asyncrdzv._protocol.keys import jobs_root, unescape
-from asyncrdzv._protocol.records import Ousted
+from asyncrdzv._protocol.records import Member, Ousted, decode
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed, put
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._runtime.time import Deadline
@@ -12,15 +12,27 @@ from asyncrdzv.errors import RendezvousError
 
 
 async def evict(job: JobHandle, node_id: str, deadline: Deadline) -> None:
-    key = job.keys.member(node_id)
     for _ in laps(deadline, f"evicting {node_id!r} from {job}"):
         listed = await _live_run(job, deadline)
-        if key not in listed:
-            raise RendezvousError(
-                f"{job} has no node {node_id!r}; its nodes are {some(_node_ids(job, listed))}"
-            )
+        holder = _holder(job, listed, node_id)
         with contextlib.suppress(LeaseGoneError):
-            if await job.evict("evicted", listed[key], listed[job.keys.run], deadline):
+            if await job.evict("evicted", holder, listed[job.keys.run], deadline):
+                return
+
+
+async def drain(job: JobHandle, node_id: str, deadline: Deadline) -> None:
+    key = job.keys.member(node_id)
+    for _ in laps(deadline, f"draining {node_id!r} of {job}"):
+        holder = _holder(job, await _live_run(job, deadline), node_id)
+        if not decode(Member.load, holder.key, holder.value).drains:
+            raise RendezvousError(
+                f"node {node_id!r} of {job} cannot be drained, since only run_elastic and torchrun "
+                "listen for that, from this release on; signal its process, or evict it"
+            )
+        request = ops.put(job.keys.drain(holder.lease), b"{}", holder.lease)
+        with contextlib.suppress(LeaseGoneError):
+            there = ops.held_by(key, holder.lease)
+            if (await job.connection.txn([there], [request], deadline=deadline)).succeeded:
                 return
 
 
@@ -47,6 +59,7 @@ async def reset(job: JobHandle, force: bool, deadline: Deadline) -> None:
             break
     linger = job.keys.linger
     await job.connection.txn([job.same(linger, listed)], [ops.delete(linger)], deadline=deadline)
+    await revoke(job.connection, job.history_lease.id, deadline)  # Its history goes with that.
 
 
 async def run_ids(url: Url, deadline: Deadline) -> set[str]:
@@ -74,6 +87,14 @@ async def _live_run(job: JobHandle, deadline: Deadline) -> Listed:
     if job.keys.run not in listed or not _node_ids(job, listed):
         raise RendezvousError(f"{job} has no nodes at {job.url}; check the run_id and the prefix")
     return listed
+
+
+def _holder(job: JobHandle, listed: Listed, node_id: str) -> KeyValue:
+    if holder := listed.get(job.keys.member(node_id)):
+        return holder
+    raise RendezvousError(
+        f"{job} has no node {node_id!r}; its nodes are {some(_node_ids(job, listed))}"
+    )
 
 
 def _node_ids(job: JobHandle, listed: Listed) -> list[str]:

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from asyncrdzv._etcd import KeyValue
 from asyncrdzv._job.status import EventKind, Status
 from asyncrdzv._protocol.records import Changes, DamagedError, Member, decode, decode_round
+from asyncrdzv._protocol.stalls import Finding
 from asyncrdzv._protocol.view import View
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
-from asyncrdzv._rendezvous.reports import Node, change_of, node_of
+from asyncrdzv._rendezvous.reports import Node, Stall, change_of, node_of, stall_of
 from asyncrdzv._runtime import log
 
 
@@ -51,6 +52,7 @@ class Picture:
     def __init__(self, job: JobHandle, listed: Listed) -> None:
         self._job = job
         self._coordinator = _node_id(listed.get(job.keys.coordinator))
+        self._finding = _finding(listed.get(job.keys.stall_finding))
         self._lingers = job.keys.linger in listed
         self._view = self._view_of(listed) if job.keys.run in listed else None
         #: Ranks of this round as they were last seen, to describe them once they have gone.
@@ -61,6 +63,10 @@ class Picture:
         keys, view = self._job.keys, self._view
         if kv.key == keys.coordinator:
             self._coordinator = None if deleted else _node_id(kv)
+        elif kv.key == keys.stall_finding:
+            shown, self._finding = self._stall(), None if deleted else _finding(kv)
+            if shown or self._stall():
+                yield "stalled", None
         elif kv.key == keys.linger:
             self._lingers = not deleted
         elif kv.key == keys.run:
@@ -117,7 +123,21 @@ class Picture:
             waiting_for=self._working.frozen if regrouping else (),
             coordinator=self._coordinator,
             change=change_of(causes[0]) if causes else None,
+            stall=self._stall(),
+            round_began=round.origin.began if round.origin else None,
+            last_change=round.origin.after if round.origin else None,
         )  # fmt: skip
+
+    def _stall(self) -> Stall | None:
+        """For as long as one of its nodes is still in the round."""
+        finding, planner = self._finding, self._view and self._view.planner
+        if not (finding and planner and finding.token == planner.token):
+            return None
+        roster = planner.round.roster
+        there = {rank for rank, *_ in finding.ranks if rank < len(roster)}
+        if not any(roster[rank].registration in planner.running for rank in there):
+            return None
+        return stall_of(finding, planner.round, planner.members)
 
     def _view_of(self, listed: Listed) -> View:
         return View(
@@ -166,4 +186,11 @@ def _node_id(key: KeyValue | None) -> str | None:
     with contextlib.suppress(DamagedError):
         if key:
             return decode(Member.load, key.key, key.value).node_id
+    return None
+
+
+def _finding(key: KeyValue | None) -> Finding | None:
+    with contextlib.suppress(DamagedError):
+        if key:
+            return decode(Finding.load, key.key, key.value)
     return None

@@ -4,7 +4,8 @@ from typing import Literal
 
 from attrs import frozen
 
-from asyncrdzv._rendezvous.reports import Change, Node, html_table
+from asyncrdzv._protocol.history import Ending
+from asyncrdzv._rendezvous.reports import Change, Node, Stall, html_table, html_text
 
 
 @frozen(kw_only=True)
@@ -28,6 +29,10 @@ class Status:
         waiting_for: The members that must rejoin or go before the next round can form.
         coordinator: The id of the node that plans the rounds.
         change: What first disturbed the round.
+        stall: The ranks that keep the others waiting in a collective, if any.
+        commits: How far `run_elastic` has come. Only `Job.status` asks for this.
+        round_began: When the round formed, as from `time.time()`.
+        last_change: Why the round before it ended.
     """
 
     run_id: str
@@ -44,11 +49,16 @@ class Status:
     waiting_for: tuple[Node, ...] = ()
     coordinator: str | None = None
     change: Change | None = None
+    stall: Stall | None = None
+    commits: int | None = None
+    round_began: float | None = None
+    last_change: Ending | None = None
 
     def _repr_html_(self) -> str:
         notes = {
             **dict.fromkeys(self.nodes, "rejoined" if self.waiting_for else "member"),
             **dict.fromkeys(self.waiting_for, "yet to rejoin"),
+            **(dict.fromkeys(self.stall.nodes, self.stall.reason) if self.stall else {}),
             **dict.fromkeys(self.gone, "gone"),
             **dict.fromkeys(self.spares, "waiting"),
         }
@@ -57,7 +67,9 @@ class Status:
             for node, note in sorted(notes.items(), key=lambda n: (n[0].rank is None, n[0].rank))
         ]
         caption = f"Job {self.run_id}: {self.state}" + f", round {self.round}" * bool(self.round)
-        return html_table(caption, ("rank", "node", "host", "state", "meta"), rows)
+        caption += "" if self.commits is None else f", at commit {self.commits:,}"
+        table = html_table(caption, ("rank", "node", "host", "state", "meta"), rows)
+        return table + (html_text(str(self.stall)) if self.stall else "")
 
 
 EventKind = Literal[
@@ -69,6 +81,7 @@ EventKind = Literal[
     "died",
     "evicted",
     "changed",
+    "stalled",
     "round",
     "finished",
     "ended",
@@ -82,7 +95,8 @@ class Event:
     Attributes:
         kind: `"snapshot"`; `"started"` and `"ended"` for a run; `"arrived"`, `"rejoined"`,
             `"left"`, `"died"` and `"evicted"` for a node; `"round"` for a new round; `"changed"`
-            when the round's state advances; `"finished"`.
+            when the round's state advances; `"stalled"` when ranks are found to hold it up, and
+            when they no longer do; `"finished"`.
         node: The node concerned, if any.
         status: The job just after the event.
         revision: etcd's revision, which orders events.

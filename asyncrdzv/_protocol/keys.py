@@ -54,8 +54,8 @@ def store_root(prefix: str, name: str) -> bytes:
 class JobKeys:
     """One job's keys.
 
-    `evicted/`, `left/`, `linger` and `members/` sort next to each other, so one watch shows the
-    coordinator a departure and its reason in order. `control/` comes just before them.
+    `evicted/`, `last_words/`, `left/`, `linger` and `members/` sort next to each other, so one
+    watch shows the coordinator a departure and its reason in order. `control/` comes just before.
     """
 
     def __init__(self, prefix: str, run_id: str) -> None:
@@ -67,18 +67,30 @@ class JobKeys:
         self.change = self.control + b"change"
         self.finished = self.control + b"finished"
         self.ousted = self.control + b"ousted"
+        self.stall = self.control + b"stall/"
+        self.stall_question = self.stall + b"question"
+        self.stall_finding = self.stall + b"finding"
         self.evictions = root + b"evicted/"
+        self.all_last_words = root + b"last_words/"
         self.leavers = root + b"left/"
         self.linger = root + b"linger"
         self.members = root + b"members/"
         self.after_members = root + b"members0"
         self.rounds = root + b"rounds/"
+        self.training_record = root + b"training/record"
+        self.training_question = root + b"training/asked"
 
     def member(self, node_id: str) -> bytes:
         return self.members + escape_id(node_id)
 
     def challenge(self, registration: int) -> bytes:
         return self.control + b"challenge/%x" % registration
+
+    def drain(self, registration: int) -> bytes:
+        return self.control + b"drain/%x" % registration
+
+    def last_words(self, registration: int) -> bytes:
+        return self.all_last_words + b"%x" % registration
 
     def evicted(self, registration: int) -> bytes:
         return self.evictions + b"%x" % registration
@@ -88,3 +100,19 @@ class JobKeys:
 
     def round_root(self, number: int) -> bytes:
         return self.rounds + b"%d/" % number
+
+
+class HistoryKeys:
+    """One job's history: a ring of slots, one for each round. It is outside `jobs/`."""
+
+    SLOTS = 500
+    #: In a slot: the round as it began, its training, when and why it ended, and its run's end.
+    PARTS = ("round", "training", "first", "end", "last")
+
+    def __init__(self, prefix: str, run_id: str) -> None:
+        self.root = f"{prefix}/history/v1/".encode() + escape_id(run_id) + b"/"
+        #: Written with each round, so its version counts them.
+        self.count = self.root + b"count"
+
+    def part(self, slot: int, part: str) -> bytes:
+        return self.root + b"%03d/%s" % (slot, part.encode())

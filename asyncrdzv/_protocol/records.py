@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from attrs import asdict, field, frozen
 
+from asyncrdzv._protocol.history import Origin
 from asyncrdzv.errors import RendezvousError
 
 T = TypeVar("T")
@@ -127,6 +128,8 @@ class Member:
     #: The `host:port` at which it will serve the others if its next round makes it rank 0.
     master: str = ""
     lifeline_options: "LifelineOptions | None" = None
+    #: Whether it leaves when `control/drain/<registration>` asks it to.
+    drains: bool = False
 
     @property
     def roster_entry(self) -> "RosterEntry":
@@ -144,6 +147,7 @@ class Member:
             "gave_up": self.gave_up,
             "master": self.master,
             **({"lifeline_options": options.dump()} if options else {}),
+            **({"drains": True} if self.drains else {}),
         }
 
     @classmethod
@@ -157,6 +161,7 @@ class Member:
             _checked(fields["gave_up"], int),
             _master(fields),
             LifelineOptions.load(fields.get("lifeline_options")),
+            drains=fields.get("drains") is True,
             small_leases=_small_leases(fields),
         )
 
@@ -208,6 +213,8 @@ class Round:
     lost: tuple["Cause", ...] = ()
     #: Whether every rank has asked for `Member.small_leases`.
     small_leases: bool = False
+    #: Unless its coordinator keeps no history.
+    origin: Origin | None = None
 
     @functools.cached_property
     def ranks(self) -> dict[int, int]:
@@ -217,6 +224,7 @@ class Round:
     def dump(self) -> dict[str, Any]:
         roster = [entry.dump() for entry in self.roster]
         fields = {"number": self.number, "master": self.master, "roster": roster}
+        fields |= {"origin": self.origin.dump()} if self.origin else {}
         return fields | _dump_lost(self.lost) | _dump_small_leases(self.small_leases)
 
     @classmethod
@@ -230,7 +238,8 @@ class Round:
         lines = zip(ids, map(int, hexes, itertools.repeat(16)), lifelines, options, strict=True)
         entries = tuple(map(tuple.__new__, itertools.repeat(RosterEntry), lines))
         number = _checked(fields["number"], int)
-        round = cls(number, entries, _master(fields), _lost(fields), _small_leases(fields))
+        origin = Origin.load(fields["origin"]) if "origin" in fields else None
+        round = cls(number, entries, _master(fields), _lost(fields), _small_leases(fields), origin)
         if len(round.ranks) != len(entries):
             raise ValueError(roster)
         return round

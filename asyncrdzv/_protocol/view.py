@@ -1,9 +1,11 @@
 """Turns a job's keys, as listed and as watched, into the planner's inputs."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from asyncrdzv._protocol.backoff import Backoff
+from asyncrdzv._protocol.history import MOST_ENDINGS, Ending, LastWords
 from asyncrdzv._protocol.keys import JobKeys, unescape
 from asyncrdzv._protocol.planner import Planner
 from asyncrdzv._protocol.records import (
@@ -11,6 +13,7 @@ from asyncrdzv._protocol.records import (
     DamagedError,
     Departure,
     Member,
+    RosterEntry,
     Round,
     Settings,
     decode,
@@ -56,6 +59,9 @@ class View:
         self._on_damage = on_damage
         self._holders: dict[bytes, Member] = {}
         self._marks: dict[int, Departure] = {}
+        self._words: dict[int, LastWords] = {}
+        #: The ranks that have gone from this round, each with what its mark or its lease says.
+        self._departed: list[tuple[Member, str]] = []
         #: The revision at which each member's key was last written.
         self.written: dict[bytes, int] = {}
         run = listed[keys.run]
@@ -69,13 +75,42 @@ class View:
         for entry in listed.values():
             self.put(entry)
         described = {member.registration: member for member in known}
-        for node_id, registration, *_ in planner.round.roster:
-            if registration not in planner.members:
-                self._depart(described.get(registration, Member(node_id, registration)))
+        # A roster names no hosts, but nodes with the same address are on the same one.
+        hosts = {_address(each): each.host for each in (*planner.members.values(), *known)}
+        for line in planner.round.roster:
+            if line.registration not in planner.members:
+                host = hosts.get(_address(line), _address(line)) if line.lifeline else ""
+                nameless = Member(line.node_id, line.registration, host)
+                self._depart(described.get(line.registration, nameless))
         self._marks.clear()
 
     def adopt(self, round: Round, token: int) -> None:
         self.planner.adopt(round, Changes(token))
+        self._words.clear()
+        self._departed.clear()
+
+    def endings(self, changes: Changes) -> tuple[Ending, ...]:
+        """Why the round ends, for the history: the first few reasons."""
+        planner, found = self.planner, []
+        for member, fate in self._departed:
+            words = self._words.get(member.registration)
+            # A rank that was found hung may have woken up, and gone for another reason since.
+            fits = words and fate != "evicted" and (words.reason == "hung") == (fate == "hung")
+            found.append(_ending(member, words if words and fits else LastWords(fate)))
+        for registration, words in self._words.items():
+            if registration in planner.rejoined and words.reason != "hung":
+                found.append(_ending(planner.rejoined[registration], words))
+        for cause in changes.causes:
+            if cause.reason == "arrived":
+                found += (_ending(member, LastWords("arrived")) for member, _ in cause.nodes)
+        if planner.finished:
+            found = [Ending("finished"), *(each for each in found if each.reason != "left")]
+        if not found and (first := next(iter(planner.rejoined.values()), None)):
+            found.append(_ending(first, LastWords("rejoined")))
+        # One for each host comes first, so that a host with many nodes crowds out no other.
+        firsts = {(each.host, each.reason): each for each in reversed(found)}
+        found.sort(key=lambda each: firsts[each.host, each.reason] is not each)
+        return tuple(found[:MOST_ENDINGS])
 
     def note_changes(self, changes: Changes) -> None:
         if changes.token == self.planner.token:
@@ -89,6 +124,9 @@ class View:
             if entry.key.startswith((keys.leavers, keys.evictions)):
                 mark = decode(Departure.load, entry.key, entry.value)
                 self._marks[mark.registration] = mark
+            elif entry.key.startswith(keys.all_last_words):
+                load = functools.partial(_load_words, entry.key.removeprefix(keys.all_last_words))
+                self._words.update(decode(load, entry.key, entry.value))
         except DamagedError as error:
             self._on_damage(error)
         return []
@@ -111,6 +149,8 @@ class View:
         holder, self._holders[entry.key] = self._holders.get(entry.key), member
         if holder and holder.registration != member.registration:
             self._marks.pop(holder.registration, None)
+            if holder.registration in self.planner.round.ranks:
+                self._departed.append((holder, "died"))  # Or it would not have been started again.
             self.planner.replace(holder, member)
             return [Move("evicted", holder), Move("arrived", member)]
         self.planner.put(member)
@@ -120,7 +160,21 @@ class View:
         mark = self._marks.pop(member.registration, None)
         kind: Literal["died", "left", "evicted"]
         kind = "died" if mark is None else "left" if mark.how == "left" else "evicted"
+        if member.registration in self.planner.round.ranks:
+            self._departed.append((member, "hung" if mark and mark.how == "straggled" else kind))
         self.planner.gone(
             member, kind, in_good_order=bool(mark and mark.token == self.planner.token)
         )
         return Move(kind, member)
+
+
+def _address(node: Member | RosterEntry) -> str:
+    return node.lifeline.rpartition(":")[0]
+
+
+def _load_words(registration: bytes, fields: Any) -> dict[int, LastWords]:
+    return {int(registration, 16): LastWords.load(fields)}
+
+
+def _ending(member: Member, words: LastWords) -> Ending:
+    return Ending(words.reason, member.node_id, member.host, words.detail)

@@ -11,7 +11,8 @@ A `join()` passes through these, in order:
     node.ControlMirror               sees the round on every node; Registration tells LocalNode
 
 After a death, a `lifeline.WatchedNode` revokes the lease, the Coordinator announces that, each
-RoundState breaks, and the next `join()` gives the round up. Only the adapters use `reach`.
+RoundState breaks, and the next `join()` gives the round up. Only the adapters use `reach` and
+`stalls`.
 """
 
 from asyncrdzv._rendezvous.blocking import BlockingMembership, BlockingRendezvous
@@ -20,7 +21,7 @@ from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.membership import Membership
 from asyncrdzv._rendezvous.node import MasterAddress
 from asyncrdzv._rendezvous.rendezvous import Rendezvous
-from asyncrdzv._rendezvous.reports import Change, Node
+from asyncrdzv._rendezvous.reports import Change, Node, Stall
 from asyncrdzv._runtime import handle_of
 
 __all__ = [
@@ -34,5 +35,6 @@ __all__ = [
     "NodeHandle",
     "Rendezvous",
     "RoundHandle",
+    "Stall",
     "handle_of",
 ]

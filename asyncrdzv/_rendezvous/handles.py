@@ -5,8 +5,13 @@ the background loop, so hand them to the bridge.
 """
 
 import contextlib
+import traceback
 import weakref
+from collections.abc import Callable, Iterator
 
+import anyio
+
+from asyncrdzv._protocol.history import MOST_DETAIL, Training
 from asyncrdzv._protocol.records import RosterEntry, State, advances
 from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.gather import Gathers
@@ -16,7 +21,9 @@ from asyncrdzv._rendezvous.node.connectivity import Connectivity
 from asyncrdzv._rendezvous.reach import Route
 from asyncrdzv._rendezvous.reports import Change, Node, change_of
 from asyncrdzv._rendezvous.round_state import RoundState
-from asyncrdzv._runtime import bridge
+from asyncrdzv._rendezvous.stalls import Watchdog, Whereabouts
+from asyncrdzv._runtime import Work, bridge
+from asyncrdzv._runtime.text import redacted
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store import StoreHandle
 from asyncrdzv._store.session import Session
@@ -36,6 +43,7 @@ class NodeHandle:
         self.job = job
         self.config = config
         self._node = LocalNode(job, config)
+        self.farewell = self._node.farewell
         weakref.finalize(self, bridge.soon, self._node.leave_unasked).atexit = False
 
     def __str__(self) -> str:
@@ -64,12 +72,18 @@ class NodeHandle:
         with contextlib.suppress(RendezvousError):  # A bug of ours, which has been logged.
             await self._node.leave(in_good_order, HASTY, Deadline(_INTERRUPTED_SECONDS))
 
-    async def exit(self, error: BaseException | None) -> None:
-        """Leave at the end of a `with` block, which `error` has ended."""
+    def say_error(self, text: str) -> None:
+        """Give the history an error as the reason for the node's next leave or rejoin."""
+        if password := self.job.url.cluster.password:
+            text = text.replace(password, "***")
+        self.farewell.say("error", redacted(text[: 2 * MOST_DETAIL]))
+
+    def exit(self, error: BaseException | None) -> Work[None]:
+        """Leave at the end of a `with` block, which `error` has ended. Await the result."""
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-            await self.leave()
-        else:
-            await self.leave_hastily(in_good_order=False)
+            return self.leave()
+        self.say_error("".join(traceback.format_exception_only(error)).strip())
+        return self.leave_hastily(in_good_order=False)
 
     async def finish(self, linger: float) -> None:
         await self._node.finish(linger)
@@ -132,3 +146,32 @@ class RoundHandle:
         return await self._connectivity.test(
             self._round, self._gathers, barrier, only_interface, deadline
         )
+
+    @contextlib.contextmanager
+    def accompanied_by(self, work: Callable[[], Work[None]]) -> Iterator[None]:
+        """For the caller's own thread: run `work` meanwhile, as one of the node's tasks."""
+
+        async def own() -> None:
+            task = self._round.tasks.start(work())
+            try:
+                await anyio.sleep_forever()
+            finally:
+                task.cancel()
+
+        owner = bridge.submit(own())
+        try:
+            yield
+        finally:
+            owner.cancel()
+
+    def watchdog(self, look: Callable[[], Whereabouts]) -> Watchdog:
+        """A watch for ranks that hang, to accompany a process group."""
+        return Watchdog(self._round, look)
+
+    def note_training(self, training: Training) -> None:
+        """Tell the history that training begins, without waiting for that."""
+        if origin := self._round.record.origin:
+            job, token = self.job, self.token
+            bridge.soon(
+                lambda: job.add_to_history(token, origin, "training", training, Deadline(5))
+            )

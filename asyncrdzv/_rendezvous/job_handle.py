@@ -1,6 +1,7 @@
 """A job's place in etcd, and the writes that both its nodes and its operators make."""
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
@@ -16,7 +17,8 @@ from asyncrdzv._etcd import (
     revoke,
 )
 from asyncrdzv._etcd.ops import Compare, Op
-from asyncrdzv._protocol.keys import JobKeys, checked_id
+from asyncrdzv._protocol.history import LastWords, Origin
+from asyncrdzv._protocol.keys import HistoryKeys, JobKeys, checked_id
 from asyncrdzv._protocol.records import Departure, How, Member, Ousted, encode
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
@@ -26,10 +28,12 @@ T = TypeVar("T")
 Listed = Mapping[bytes, KeyValue]
 
 _FULL_PAUSE = 1.0
+#: A week, and the hour between two renewals.
+_HISTORY_TTL = 7 * 86_400 + 3600
 
 
 class Record(Protocol):
-    """Anything from `_protocol/records.py`."""
+    """Any record of `_protocol`."""
 
     def dump(self) -> object: ...
 
@@ -45,6 +49,11 @@ class JobHandle:
         self.url = url
         self.run_id = checked_id("run_id", run_id)
         self.keys = keys = JobKeys(url.prefix, run_id)
+        self.history_keys = HistoryKeys(url.prefix, run_id)
+        #: The same for every run of the job, so that each one keeps the earlier ones' history too.
+        self.history_lease = Lease(
+            _HISTORY_TTL, int.from_bytes(hashlib.sha256(self.history_keys.root).digest())
+        )
         self.connection = connect(url.cluster)
         self.control = Span.under(keys.control)
         self.members = Span.under(keys.members)
@@ -99,13 +108,21 @@ class JobHandle:
             await revoke(self.connection, holder.lease, deadline)
         return evicted
 
-    async def depart(
-        self, member: Member, mark: Departure | None, mark_lease: int, deadline: Deadline
-    ) -> None:
-        """Delete a node's key and revoke its lease. The last node to go deletes the run."""
+    def last_words(self, registration: int, words: LastWords | None, lease: int) -> list[Op]:
+        return [put(self.keys.last_words(registration), words, lease)] if words else []
+
+    def leaving_out(self, node_id: str, registration: int, run_lease: int) -> list[Op]:
+        """Remove a member that hangs. It may come back. The caller writes the `Ousted` notice."""
+        mark = put(self.keys.left(registration), Departure("straggled", registration), run_lease)
+        return [mark, ops.delete(self.keys.member(node_id))]
+
+    async def depart(self, member: Member, notes: Sequence[Op], deadline: Deadline) -> bool:
+        """Delete a node's key, write its `notes` and revoke its lease.
+
+        True if it was the last to go, and so has deleted the run.
+        """
         keys, key = self.keys, self.keys.member(member.node_id)
-        parts = [put(keys.left(member.registration), mark, mark_lease)] if mark else []
-        parts += ops.delete(key), ops.get(keys.run), ops.get(self.members, limit=1)
+        parts = [*notes, ops.delete(key), ops.get(keys.run), ops.get(self.members, limit=1)]
         try:
             mine = ops.held_by(key, member.registration)
             reply = await self.connection.txn([mine], parts, deadline=deadline)
@@ -113,7 +130,20 @@ class JobHandle:
             reply = None
         await revoke(self.connection, member.registration, deadline)
         if reply and reply.succeeded and not reply.found[1].count:
-            await self.wipe(reply.by_key(), [ops.absent(self.members)], deadline)
+            return await self.wipe(reply.by_key(), [ops.absent(self.members)], deadline)
+        return False
+
+    async def add_to_history(
+        self, token: int, origin: Origin, part: str, record: Record, deadline: Deadline
+    ) -> None:
+        """Add to the slot of the round with `token`. A failure costs only that note."""
+        keys = self.history_keys
+        its_slot = ops.written_at(keys.part(origin.slot, "round"), token)
+        note = put(keys.part(origin.slot, part), record, self.history_lease.id)
+        try:
+            await self.connection.txn([its_slot], [note], deadline=deadline)
+        except RendezvousError as error:
+            log.debug("%s: could not add to its history: %s", self, error)
 
     async def finish(
         self, run: KeyValue, only_if: Sequence[Compare], linger: float, deadline: Deadline

@@ -17,11 +17,11 @@ from asyncrdzv._protocol.records import (
     advances,
     decode,
 )
-from asyncrdzv._rendezvous.job_handle import JobHandle
+from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
 from asyncrdzv._rendezvous.reports import Node, change_of, node_of
 from asyncrdzv._rendezvous.store_leases import StoreLeases
 from asyncrdzv._runtime import Tasks, log
-from asyncrdzv._runtime.time import Deadline
+from asyncrdzv._runtime.time import Deadline, Signal
 from asyncrdzv._store.scope import Scope
 from asyncrdzv.errors import StaleRoundError
 
@@ -35,6 +35,7 @@ class RoundState(Scope):
         me: Member,
         record: Round,
         key: KeyValue,
+        tasks: Tasks,
         on_refusal: Callable[["RoundState"], None],
     ) -> None:
         self.job = job
@@ -46,6 +47,11 @@ class RoundState(Scope):
         self.state: State = "current"
         #: One for each state that has been reached, in order.
         self.causes: list[Cause] = []
+        #: Those of its registration.
+        self.tasks = tasks
+        #: The node's copy of the job's `control/` keys, as of the last news in this round.
+        self.control: Listed = {}
+        self.control_changed = Signal()
         self._on_refusal = on_refusal
         #: The ranks whose loss has been logged.
         self._logged: set[int | None] = {self.rank}
@@ -61,8 +67,10 @@ class RoundState(Scope):
     def __str__(self) -> str:
         return f"round {self.number} of {self.job}"
 
-    def follow(self, changes: Changes) -> None:
-        """Take in what the coordinator has written about this round."""
+    def follow(self, changes: Changes, control: Listed) -> None:
+        """Take in what has been written about this round."""
+        self.control = control
+        self.control_changed.notify()
         for cause in changes.causes:
             self.advance(cause)
         self.log_losses(changes.lost)
@@ -101,8 +109,8 @@ class RoundState(Scope):
             f"{self} is {self.state}: {change_of(self.causes[-1])}; call join() for the next round"
         )
 
-    def use_small_leases(self, lease_ttl: float, tasks: Tasks) -> None:
-        size = len(self.record.roster)
+    def use_small_leases(self, lease_ttl: float) -> None:
+        size, tasks = len(self.record.roster), self.tasks
         self._leases = StoreLeases(
             self, self.token, self.rank, size, lease_ttl, lambda: self.state == "current", tasks
         )

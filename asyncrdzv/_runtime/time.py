@@ -80,6 +80,11 @@ class Signal:
         for waiter in self.waiters:
             _wake(waiter)
 
+    async def next(self, deadline: Deadline) -> None:
+        """Wait for the next notice, or for the deadline."""
+        seen = self.count
+        await self.until(lambda: self.count != seen, deadline)
+
     async def until(
         self,
         holds: Callable[[], object],

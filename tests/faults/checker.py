@@ -7,6 +7,13 @@ from types import SimpleNamespace
 
 #: Sums over another number of ranks round differently.
 ROUNDING = 1e-9
+#: What the job's history may say of the victim of each of training.py's faults, if not "died".
+CAUSES = {
+    "preempt": {"preempted"},
+    "unplug": {"died", "unreachable"},
+    **{fault: {"unreachable"} for fault in ("cut_link", "isolate")},
+    **{fault: set() for fault in ("pause", "lose_packets", "outage")},
+}
 
 
 def violations(history, min_nodes, max_nodes):
@@ -34,6 +41,7 @@ def training_violations(history, undisturbed):
         *(f"healthy nodes: {each}" for each in _dropped(rounds, of["harm"])),
         *(f"state: {each}" for each in _lost_steps(rounds, of["step"])),
         *(f"weights: {each}" for each in _weights(of["done"], undisturbed)),
+        *(f"history: {each}" for told in of["told"] for each in _causes(told)),
     ]
 
 
@@ -143,6 +151,21 @@ def _lost_steps(rounds, steps):
         made = max((step.step for step in steps if step.time < each.time), default=0)
         if each.step < made - 1:
             yield f"round {each.token} went back from step {made} to {each.step}"
+
+
+def _causes(told):
+    """`told` has the endings of each round that has ended since a fault."""
+    reasons = CAUSES.get(told.name, {"died"})
+    true = {(reason, node) for reason in reasons for node in told.victims}
+    found = {tuple(each) for endings in told.rounds for each in endings}
+    if reasons and not found & true and told.name != "restore":  # It takes the history back.
+        yield f"after {told.name} of {told.victims[0]}, it has only {sorted(found)}"
+    true |= {("arrived", node) for node in told.victims + told.new}
+    if told.name == "firewalled_newcomer":
+        true |= {("unreachable", node) for node in told.new}
+    for endings in told.rounds if told.name != "restore" else ():
+        if not endings or not set(map(tuple, endings)) <= true:
+            yield f"after {told.name} of {told.victims[0]}, a round ended with {endings}"
 
 
 def _weights(ends, undisturbed):

@@ -87,6 +87,7 @@ def good_training():
         {"op": "harm", "nodes": ["a"], "until": 3},
         round("b", 20, [B]) | {"step": 6},
         {"op": "done", "node": "b", "weights": [1.0, 2.0]},
+        {"op": "told", "name": "kill", "victims": ["a"], "new": [], "rounds": [[["died", "a"]]]},
     ]
     return [record | {"time": time} for time, record in enumerate(records)]
 
@@ -105,6 +106,8 @@ def test_the_checker_accepts_good_training():
         (4, {"op": "join"}, "weights: no node came to the end"),
         (1, {"op": "raised", "text": "an error"}, "crash: a raised an error"),
         (1, {"op": "stuck", "text": "no steps"}, "progress: no steps"),
+        (5, {"rounds": []}, "history: after kill of a, it has only []"),
+        (5, {"rounds": [[["died", "a"]], [["died", "b"]]]}, "history: after kill of a, a round"),
     ],
 )
 def test_the_checker_finds_each_violation_in_training(index, edit, found):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import aetcd
 
+from asyncrdzv import Job
 from tests.faults import checker, harness
 from tests.faults.learner import learner, stop_file
 from tests.hosts.crew import LEFT_OUT, Crew
@@ -174,6 +175,9 @@ class Training:
             time.sleep(3)
             self.site.start(self.site.etcd_host, _operate, _make_room, *address).recv()
 
+    def past_rounds(self):
+        return self.site.start(self.site.etcd_host, _history, self.site.url).recv().rounds
+
     def finish(self):
         stop_file(self.journal).touch()
         self.until("training does not end", lambda: len(self.journal.read("done")) == NODES)
@@ -213,10 +217,24 @@ def run(seed, count, deck=DECK):
             time.sleep(rng.uniform(0, 0.2))
             victim = rng.choice(training.names)
             training.journal.note("", "fault", name=fault, victim=victim)
+            names, began = set(training.names), training.past_rounds()[-1].began
+            since = time.monotonic()
             getattr(training, fault)(victim)
             training.trains()
+            # At once, since a restore takes the history back too.
+            ended = [p for p in training.past_rounds() if p.began >= began and not p.running]
+            endings = [[[each.reason, each.node_id] for each in past.endings] for past in ended]
+            harms, new = training.journal.read("harm", since=since), {*training.names} - names
+            victims = [victim, *(node for harm in harms for node in harm.nodes)]
+            training.journal.note(
+                "", "told", name=fault, victims=victims, new=sorted(new), rounds=endings
+            )
 
     return disturbed(inject)
+
+
+def _history(pipe, url):
+    return asyncio.run(Job(url, "job").history())
 
 
 def _operate(pipe, work, host, port):

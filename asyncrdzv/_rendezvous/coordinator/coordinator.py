@@ -1,22 +1,26 @@
 """Drives the planner: feeds it the members' watch and the clock, and carries out its actions."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Sequence
+
+from attrs import evolve
 
 from asyncrdzv._etcd import KeyValue, Lease, Reply, Span, Watch, keep_alive, ops
 from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._protocol.backoff import Backoff, HostTimer
 from asyncrdzv._protocol.planner import Action, Announce, Commit, LeaveOut, Timer
-from asyncrdzv._protocol.records import DamagedError, Departure, Member, Ousted
+from asyncrdzv._protocol.records import DamagedError, Member, Ousted
 from asyncrdzv._protocol.view import View
 from asyncrdzv._rendezvous.config import Config
+from asyncrdzv._rendezvous.coordinator.chronicle import Chronicle
 from asyncrdzv._rendezvous.job_handle import JobHandle, put
 from asyncrdzv._rendezvous.lifeline import Lifeline
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._runtime import Tasks, log
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal, earliest
-from asyncrdzv.errors import RendezvousError
+from asyncrdzv.errors import ConfigError, RendezvousError
 
 #: The run's keys outlive its last coordinator by this long, plus two of a node's leases.
 RUN_TTL = 120
@@ -64,6 +68,7 @@ class Coordinator:
         self._signal = Signal()
         self._timers: dict[Timer, tuple[int, Deadline]] = {}
         self._backoff = Backoff()
+        self._chronicle = Chronicle(job, run.create_revision)
         self._rush = Deadline(_RUSH_SECONDS)
 
     async def lead(self, tasks: Tasks) -> None:
@@ -73,9 +78,12 @@ class Coordinator:
         try:
             while True:
                 try:
-                    with Watch(
-                        job.connection, job.comings_and_goings, self._signal.notify
-                    ) as watch:
+                    with (
+                        Watch(job.connection, job.comings_and_goings, self._signal.notify) as watch,
+                        contextlib.ExitStack() as stack,
+                    ):
+                        # With each try, since a reset may have revoked the history's lease.
+                        stack.callback(tasks.start(self._chronicle.keep_lease()).cancel)
                         if self._new_lease:
                             await self._new_lease.grant(job.connection, NEVER)
                         return await self._follow(watch)
@@ -104,9 +112,16 @@ class Coordinator:
 
     async def _list(self, watch: Watch) -> View | None:
         job, keys = self._job, self._job.keys
-        reply = await job.connection.read(ops.get(job.overview), deadline=NEVER)
+        try:
+            reads = ops.get(job.overview), *self._chronicle.reads
+            reply = await job.connection.read(*reads, deadline=NEVER)
+        except ConfigError as error:
+            reply = await job.connection.read(ops.get(job.overview), deadline=NEVER)
+            log.warning("%s keeps no history: %s", job, error)
+            self._chronicle.enabled = False
         watch.listed(reply.revision)
         listed = reply.by_key()
+        self._chronicle.listed(listed)
         key, run = listed.get(keys.coordinator), listed.get(keys.run)
         if not key or not run or key.create_revision != self._term:
             return None
@@ -168,13 +183,19 @@ class Coordinator:
 
     async def _carry_out(self, action: Action, view: View, watch: Watch) -> None:
         keys, lease = self._job.keys, self._run_lease
+        await self._chronicle.ready()
         match action:
             case Commit(round):
-                sweep = (ops.delete(Span.under(old)) for old in (keys.rounds, keys.leavers))
-                reply = await self._write(view, [put(keys.round, round, lease), *sweep])
+                origin, history = self._chronicle.next_round(view, round)
+                round = evolve(round, origin=origin)
+                old = keys.rounds, keys.leavers, keys.all_last_words, keys.stall
+                sweep = (ops.delete(Span.under(each)) for each in old)
+                reply = await self._write(view, [put(keys.round, round, lease), *sweep, *history])
                 view.adopt(round, reply.revision)
+                self._chronicle.committed()
             case Announce(changes):
-                reply = await self._write(view, [put(keys.change, changes, lease)])
+                history = self._chronicle.end_of_round(view, changes)
+                reply = await self._write(view, [put(keys.change, changes, lease), *history])
                 self._change_revision = reply.revision
                 view.note_changes(changes)
             case LeaveOut(stragglers):
@@ -186,14 +207,9 @@ class Coordinator:
         keys, lease = self._job.keys, self._run_lease
         parts = []
         for member in stragglers:
-            key, departure = (
-                keys.member(member.node_id),
-                Departure("straggled", member.registration),
-            )
-            mark = put(keys.left(member.registration), departure, lease)
-            parts.append(
-                ops.when([ops.written_at(key, view.written[key])], [mark, ops.delete(key)])
-            )
+            key = keys.member(member.node_id)
+            removal = self._job.leaving_out(member.node_id, member.registration, lease)
+            parts.append(ops.when([ops.written_at(key, view.written[key])], removal))
         notice = Ousted("straggled", tuple(member.registration for member in stragglers))
         reply = await self._write(view, [*parts, put(keys.ousted, notice, lease)])
         if out := list(itertools.compress(stragglers, reply.nested)):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from asyncrdzv._etcd import Reply, ops
 from asyncrdzv._etcd.ops import Compare, Op
+from asyncrdzv._protocol.history import LastWords
 from asyncrdzv._protocol.records import RosterEntry
 from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.job_handle import JobHandle
@@ -19,7 +20,7 @@ from asyncrdzv._runtime.time import NEVER
 from asyncrdzv.errors import RendezvousError
 
 #: After a failure of etcd, a healthy node may take this much longer than we did to find it again.
-_RECONNECT_SECONDS = 8.0
+RECONNECT_SECONDS = 8.0
 #: The pause after an answer grows to this many timeouts, since a cut link may last for days.
 _LONGEST_PAUSE = 8
 
@@ -36,6 +37,7 @@ class Challenge:
     ) -> None:
         self._job = job
         self._config = config
+        self._watcher = watcher
         self._accused = accused
         self._timeout = timeout
         self._key = job.keys.challenge(accused.registration)
@@ -73,7 +75,7 @@ class Challenge:
             now = time.monotonic()
             if now - asked > 4 * tick:
                 end = now + self._timeout
-            end = max(end, self._job.connection.last_setback + _RECONNECT_SECONDS)
+            end = max(end, self._job.connection.last_setback + RECONNECT_SECONDS)
             if now >= end:
                 return await self._remove(unanswered)
             asked = now
@@ -84,7 +86,9 @@ class Challenge:
     async def _remove(self, unanswered: list[Compare]) -> bool:
         job, accused = self._job, self._accused
         coordinates = ops.held_by(job.keys.coordinator, accused.registration)
+        words = LastWords("unreachable", f"nobody heard from it for {self._timeout:g} s")
         removal = [
+            *job.last_words(accused.registration, words, self._watcher),
             ops.delete(self._their_key),
             ops.when([coordinates], [ops.delete(job.keys.coordinator)]),
         ]

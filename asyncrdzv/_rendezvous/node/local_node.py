@@ -12,6 +12,7 @@ from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.node.admission import PastRegistration
 from asyncrdzv._rendezvous.node.connectivity import Connectivity
+from asyncrdzv._rendezvous.node.farewell import Farewell
 from asyncrdzv._rendezvous.node.registration import MasterAddress, Registration
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import Tasks, Work, bridge, log
@@ -54,7 +55,8 @@ class LocalNode:
         self._error = RendezvousError()
         #: The requests that end a registration. They go on if their caller is interrupted.
         self._goodbyes = Tasks(bridge.tasks)
-        self.connectivity = Connectivity(job, config, self._feed)
+        self.farewell = Farewell()
+        self.connectivity = Connectivity(job, config, self.farewell, self._feed)
 
     async def join(self, master: MasterAddress | None) -> RoundState:
         if self.phase in life.IN_JOIN:
@@ -96,7 +98,9 @@ class LocalNode:
 
     async def _leave_at_exit(self) -> None:
         # Python notes an uncaught exception here, but does not tell of `sys.exit(1)`.
-        await self.leave_unasked(not hasattr(sys, "last_value"), HASTY)
+        if error := getattr(sys, "last_value", None):  # Its text would be the user's code to run.
+            self.farewell.say("error", type(error).__name__)
+        await self.leave_unasked(error is None, HASTY)
 
     async def finish(self, linger: float) -> None:
         if self._registration and self.phase in life.REGISTERED:
@@ -129,13 +133,14 @@ class LocalNode:
         if self.phase in life.GONE:
             self._past = None
             self.connectivity.close()
+            self.farewell.take(leaving=True)
         self._phase_changed.notify()
 
     def _carry_out(self, action: Action, in_good_order: bool, patience: float) -> None:
         call = self._call
         if action is Action.REGISTER:
             bridge.users.add(self._leave_at_exit)
-            self._registration = Registration(self._job, self._config, self._feed)
+            self._registration = Registration(self._job, self._config, self.farewell, self._feed)
             self._registration.begin(self._past, call.master, call.deadline, self._goodbyes)
             return
         registration = self._registration

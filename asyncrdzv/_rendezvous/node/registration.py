@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from attrs import evolve
 
 from asyncrdzv._etcd import KeyValue, Lease, LeaseGoneError, keep_alive, ops
+from asyncrdzv._protocol.history import End, Ending, LastWords
 from asyncrdzv._protocol.life import Input
 from asyncrdzv._protocol.records import Cause, Changes, Departure, Member, Round
 from asyncrdzv._rendezvous.config import Config, check_fits_roster
@@ -16,6 +18,7 @@ from asyncrdzv._rendezvous.job_handle import JobHandle, put
 from asyncrdzv._rendezvous.lifeline import Lifeline
 from asyncrdzv._rendezvous.node.admission import Admission, PastRegistration
 from asyncrdzv._rendezvous.node.control_mirror import ControlMirror, RolledBackError
+from asyncrdzv._rendezvous.node.farewell import Farewell
 from asyncrdzv._rendezvous.node.holdup import holdup
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._rendezvous.store_leases import wants_small_leases
@@ -56,8 +59,11 @@ class Registration:
         self,
         job: JobHandle,
         config: Config,
+        farewell: Farewell,
         tell: Callable[[Input, RendezvousError | None], object],
     ) -> None:
+        self._farewell = farewell
+        self._drained = False
         self._job = job
         self._config = config
         self._tell_node: Callable[[Input, RendezvousError | None], object] | None = tell
@@ -65,7 +71,9 @@ class Registration:
         self._lease = Lease(config.lease_ttl)
         self._granted = False
         self._me = Member(config.node_id, self._lease.id, config.host, config.meta)
-        self._me = evolve(self._me, small_leases=wants_small_leases(job))
+        self._me = evolve(
+            self._me, small_leases=wants_small_leases(job), drains=bool(farewell.on_drain)
+        )
         self._key = job.keys.member(config.node_id)
         self._mine = ops.held_by(self._key, self._lease.id)
         #: This machine's address on its route to etcd.
@@ -97,6 +105,7 @@ class Registration:
         assert self.round
         self.round.advance_by_self("broken", "rejoined")
         self._me = evolve(self._me, gave_up=self.round.token, master=self._address_of(master))
+        self._me = evolve(self._me, drains=bool(self._farewell.on_drain))
         self._tasks.start(self._write_gave_up(self.round, deadline))
 
     def withdraw(self, in_good_order: bool, deadline: Deadline) -> Work[None]:
@@ -105,7 +114,8 @@ class Registration:
         if self.round:
             self.round.advance_by_self("over", "left")
         self._end()
-        return self._write_departure(working, in_good_order, deadline)
+        words = self._farewell.take(leaving=True)
+        return self._write_departure(working, in_good_order, words, deadline)
 
     def drop(self) -> Work[None]:
         """End now. Awaiting the result revokes the lease."""
@@ -176,10 +186,12 @@ class Registration:
         self._tell(Input.ADMITTED)
 
     async def _write_gave_up(self, round: RoundState, deadline: Deadline) -> None:
-        job, rejoining = self._job, put(self._key, self._me, self._lease.id)
+        job, me = self._job, self._lease.id
+        rejoining = job.last_words(me, self._farewell.take(leaving=False), round.lease)
+        rejoining.append(put(self._key, self._me, me))
         try:
             reply = await job.outlast_full(
-                lambda: job.connection.txn(round.fence, [rejoining], deadline=deadline), deadline
+                lambda: job.connection.txn(round.fence, rejoining, deadline=deadline), deadline
             )
         except LeaseGoneError:
             self._control.doubt()
@@ -212,25 +224,42 @@ class Registration:
             self._job.revoke_soon(self._lease.id, self._lease.ttl)
 
     async def _write_departure(
-        self, working: RoundState | None, in_good_order: bool, deadline: Deadline
+        self,
+        working: RoundState | None,
+        in_good_order: bool,
+        words: LastWords | None,
+        deadline: Deadline,
     ) -> None:
         """If etcd is out of reach, the lifeline or the lease tells the others."""
         revoked = False
         try:
             if self._granted:
-                mark = Departure("left", self._lease.id, working.token if working else 0)
-                # A member's mark lasts for its round. Anyone else's only informs those who watch.
-                mark_lease = working.lease if working else self._lease.id
-                await self._job.depart(
-                    self._me, mark if in_good_order else None, mark_lease, deadline
-                )
+                job, me = self._job, self._lease.id
+                notes = job.last_words(me, words, self.round.lease) if self.round else []
+                if in_good_order:
+                    # A member's mark lasts for its round. Anyone else's only informs observers.
+                    token, lease = (working.token, working.lease) if working else (0, me)
+                    notes.append(put(job.keys.left(me), Departure("left", me, token), lease))
+                was_last = await job.depart(self._me, notes, deadline)
                 revoked = True
+                if was_last:
+                    fate = LastWords("left" if in_good_order else "died")
+                    await self._end_history(words or fate, deadline)
         except RendezvousError as error:
             log.warning(
                 "%s: %r left, and its lease will lapse: %s", self._job, self._me.node_id, error
             )
         finally:
             self._lifeline.close(farewell=revoked)
+
+    async def _end_history(self, words: LastWords, deadline: Deadline) -> None:
+        """No coordinator is left to say how the run's last round has ended."""
+        if (latest := self._control.latest_round()) and (origin := latest.record.origin):
+            endings = [Ending("finished")] if self.saw_finish else []
+            if self._lease.id in latest.record.ranks and not (endings and words.reason == "left"):
+                endings.append(Ending(words.reason, self._me.node_id, self._me.host, words.detail))
+            end = End(time.time(), tuple(endings))
+            await self._job.add_to_history(latest.changes.token, origin, "last", end, deadline)
 
     # What it makes of the job's keys
 
@@ -251,6 +280,9 @@ class Registration:
         self._election.update(self._me, control.keys, latest and latest.record)
         if latest:
             self._note_round(*latest)
+        if self._job.keys.drain(self._lease.id) in control.keys and not self._drained:
+            self._drained = True
+            self._farewell.drain(f"{self._job}: {self._me.node_id!r}")
         if self._job.keys.finished in control.keys:
             self._note_finish()
 
@@ -263,12 +295,14 @@ class Registration:
             self._tell(Input.PASSED_OVER if changes.state == "current" else Input.REGROUPING)
             return
         if not self._works and token > self._me.gave_up:
-            self.round = RoundState(self._job, self._me, record, key, self._round_has_passed)
+            self.round = RoundState(
+                self._job, self._me, record, key, self._tasks, self._round_has_passed
+            )
             if record.small_leases:
-                self.round.use_small_leases(self._lease.ttl, self._tasks)
+                self.round.use_small_leases(self._lease.ttl)
             self._tell(Input.RANKED)
         if self.round and self.round.token == token:
-            self.round.follow(changes)
+            self.round.follow(changes, self._control.keys)
 
     def _round_has_passed(self, round: RoundState) -> None:
         """Unless the node had given that round up, the node is out."""

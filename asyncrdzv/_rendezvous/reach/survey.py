@@ -24,6 +24,8 @@ class Route(NamedTuple):
     interface: str | None = None
     #: For each of rank 0's addresses, the one that all ranks have reached.
     rank_zero: dict[str, str] | None = None
+    #: Some rank is of the first release, and takes no part in anything newer.
+    mixed: bool = False
 
 
 class Outcome(NamedTuple):
@@ -59,7 +61,7 @@ class Survey:
         cards = [decode(Card.load, barrier.encode(), note) for note in notes if note]
         seniority = 1 + max(card.seniority for card in cards)
         if len(cards) < len(notes) or not all(card.addresses for card in cards):
-            return Outcome(Route(expected), seniority=seniority)
+            return Outcome(Route(expected, mixed=len(cards) < len(notes)), seniority=seniority)
         if len(hosts := reach.hosts_of(cards)) == 1:
             return Outcome(Route(), seniority=seniority)
         results = await self._call_each_other(cards, hosts, deadline)

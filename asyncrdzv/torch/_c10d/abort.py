@@ -25,7 +25,7 @@ _TRANSPORT = re.compile(
     "|NCCL communicator was abort"
 )
 # DDP reduces inside `backward`, and compiled code calls collectives as operators.
-_CALLERS = re.compile(r"torch\.(distributed|nn\.parallel|autograd|futures|_ops)\b")
+CALLERS_OF_COLLECTIVES = re.compile(r"torch\.(distributed|nn\.parallel|autograd|futures|_ops)\b")
 
 
 def is_transport_error(error: BaseException) -> bool:
@@ -43,7 +43,7 @@ def may_be_a_collectives(error: BaseException) -> bool:
     if last is None or not isinstance(error, RuntimeError):
         return False
     code = last.tb_frame.f_code
-    if _CALLERS.match(last.tb_frame.f_globals.get("__name__", "")):
+    if CALLERS_OF_COLLECTIVES.match(last.tb_frame.f_globals.get("__name__", "")):
         return True
     # `work.wait()` has no frame of its own.
     return "wait" in code.co_names and dis.opname[code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
@@ -69,21 +69,26 @@ def all_groups() -> dict[dist.ProcessGroup, str]:
 
 def nccl_has_failed() -> bool:
     """Whether NCCL's watchdog has given up on a collective of any group, which raises nothing."""
-    groups = [group for group, names in all_groups().items() if "nccl" in names]
-    if groups and torch.cuda.is_initialized():
+    if any("nccl" in names for names in all_groups().values()) and torch.cuda.is_initialized():
         torch.cuda.current_stream().synchronize()  # Or it might still be waiting.
+    return _nccl_has_an_error()
+
+
+def _nccl_has_an_error() -> bool:
+    groups = [group for group, names in all_groups().items() if "nccl" in names]
     backends = [group._get_backend(torch.device("cuda")) for group in groups]  # noqa: RUF100, SLF001
     # Under torch's debug settings the backend is inside a wrapper.
     return any(getattr(each, "wrapped_pg", each).get_error().name != "SUCCESS" for each in backends)
 
 
-def collectives_begun() -> int:
-    """A number that grows with each collective of any group. torch has no public one."""
-    total = 0
+def collectives_begun() -> dict[str, int]:
+    """How many this rank has begun, by the name of their group. torch has no public count."""
+    counts: dict[str, int] = {}
+    group: Any
     for group in all_groups():
         with contextlib.suppress(RuntimeError):  # Not every backend counts.
-            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]  # noqa: RUF100, SLF001
-    return total
+            counts[group.group_name] = group._get_sequence_number_for_group()  # noqa: SLF001
+    return counts
 
 
 def abort_collectives() -> None:
@@ -115,17 +120,22 @@ def _close_gloo(group: dist.ProcessGroup) -> None:
 
 @contextlib.contextmanager
 def abort_when_broken(round: RoundHandle, *, on_rejoin: bool) -> Iterator[futures.Future[None]]:
-    """Abort the collectives if the round breaks. The future is done once that has begun."""
+    """Abort all collectives if the round breaks, or NCCL fails. The future says that it has."""
     aborted: futures.Future[None] = futures.Future()
     ended: futures.Future[None] = futures.Future()
     broken = bridge.submit(round.broken())
 
+    # When NCCL's watchdog gives up, it aborts only its own group, and tells nobody.
+    patience = _AGAIN_SECONDS if uses_nccl() else None
+
     def watch() -> None:
         either: list[futures.Future[Any]] = [broken, ended]
-        futures.wait(either, return_when=futures.FIRST_COMPLETED)
+        while not futures.wait(either, patience, futures.FIRST_COMPLETED).done:
+            if _nccl_has_an_error():
+                break
         if ended.done() or broken.cancelled():
             return
-        if broken.result().reason == "rejoined" and not on_rejoin:
+        if broken.done() and broken.result().reason == "rejoined" and not on_rejoin:
             return
         aborted.set_result(None)
         while not ended.done():  # Again and again, for a group that was still being made.

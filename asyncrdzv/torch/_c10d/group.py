@@ -26,6 +26,7 @@ from asyncrdzv.torch._c10d.abort import (
     nccl_has_failed,
     uses_nccl,
 )
+from asyncrdzv.torch._c10d.hangs import hang_watch
 from asyncrdzv.torch._c10d.interface import gloo_interface
 from asyncrdzv.torch._c10d.store import EtcdStore
 
@@ -35,6 +36,8 @@ _NCCL_DEFAULTS = {
     # Do so at once, not after a minute's wait for debug dumps, and do not poll etcd for those.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    # The watchdog would end the process over a CUDA error that an abort has caused.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
 
 #: Destroyed groups that something still held, until the next group has started.
@@ -129,10 +132,12 @@ def open_group(
     store = _GroupStore.from_membership(membership)
     try:
         checkers.enter_context(debug.noting_checkers())
-        _start(handle_of(membership), store, backend, timeout)
+        mixed = _start(handle_of(membership), store, backend, timeout)
         debug.set_timeout(timeout)
         _outliving.clear()
-        with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted:
+        # A rank of the first release would not say where it is, and so pass for hung.
+        watch = contextlib.nullcontext() if mixed else hang_watch.watching(handle_of(membership))
+        with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted, watch:
             yield aborted
     except BaseException as error:
         # An aborted NCCL collective returns garbage, which may lead to any error at all.
@@ -167,10 +172,12 @@ def _destroy() -> None:
     _outliving.extend(groups)
 
 
-def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timedelta) -> None:
+def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timedelta) -> bool:
+    """True unless all ranks are known to be of this release, or a later one."""
+    mixed = True
     barrier, deadline = "asyncrdzv/process_group", Deadline(timeout.total_seconds())
     if "gloo" in backend or "nccl" in backend:
-        gloo_interface.choose(round, barrier, deadline)
+        mixed = gloo_interface.choose(round, barrier, deadline).mixed
     else:  # Other backends may need no TCP between the ranks.
         bridge.block(round.barrier(barrier, deadline))
     round.groups_made += 1
@@ -195,3 +202,4 @@ def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timede
     group = dist.group.WORLD
     assert group is not None
     group.set_timeout(timeout)
+    return mixed

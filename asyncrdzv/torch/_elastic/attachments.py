@@ -99,6 +99,12 @@ class Attachments:
                 keepers = {rank: staying[n % len(staying)] for n, rank in enumerate(both)}
                 self._holding.shards.copy(self._collectives, keepers)
 
+    def outlast(self, ranks: set[int]) -> bool:
+        """Whether every shard has a holder besides these ranks. This alone is no collective."""
+        pairs = enumerate(zip(self._parts, self._keepers, strict=False))
+        kept = {part for rank, (part, keeper) in pairs if not {rank, keeper} <= ranks}
+        return kept == set(self._parts)
+
     def _check(self, objects: Mapping[str, Any], sharded: Mapping[str, Any]) -> None:
         for name, each in objects.items():
             if isinstance(each, torch.nn.Module) and any(p.is_meta for p in each.parameters()):

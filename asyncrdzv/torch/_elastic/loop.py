@@ -14,6 +14,7 @@ from asyncrdzv.errors import ConfigError, JobFinishedError, JoinTimeoutError, St
 from asyncrdzv.torch._c10d.group import clean_backend, group_timeout
 from asyncrdzv.torch._elastic import ending
 from asyncrdzv.torch._elastic.holding import Holding
+from asyncrdzv.torch._elastic.oversight import Oversight
 from asyncrdzv.torch._elastic.preemption import Notice, Preempted
 from asyncrdzv.torch._elastic.round import End, Parts, Round
 from asyncrdzv.torch._elastic.run_record import RunRecord
@@ -39,6 +40,7 @@ def run_elastic(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_interval: Duration | None = 600,
     copy_weights: bool = True,
+    hang_timeout: Duration | None = None,
 ) -> T | None:
     """Call `train(membership, state)` in a process group, and again after each change.
 
@@ -59,13 +61,15 @@ def run_elastic(
         copy_weights: With `False`, parameters and optimizer state are never copied. Then each
             `optimizer.step()` must be followed by `commit()` with no collective in between, and
             nothing else may change them.
+        hang_timeout: A rank that has kept the others waiting in a collective for this long is
+            left out. `state.busy()` and the time before a round's first commit are exempt.
 
     Returns:
         What `train` returned, or `None` if the run ended without this node.
 
     Raises:
         StateLostError: The run has trained, and neither a node nor a checkpoint has that state.
-        SystemExit: With code 143, at the first commit after a SIGTERM.
+        SystemExit: With code 143, at the first commit after a SIGTERM or a drain.
     """
     if not isinstance(rendezvous, BlockingRendezvous):
         raise ConfigError(
@@ -73,7 +77,7 @@ def run_elastic(
         )
     if not callable(train) or not isinstance(state, ElasticState):
         raise ConfigError("run_elastic takes a rendezvous, a function and an ElasticState, in turn")
-    linger = seconds("linger", linger)
+    linger, oversight = seconds("linger", linger), Oversight(hang_timeout)
     interval = timeout_seconds("checkpoint_interval", checkpoint_interval)
     node, contents, collective_timeout = (
         handle_of(rendezvous),
@@ -96,6 +100,7 @@ def run_elastic(
         RunRecord(node.job, holding),
         Setbacks(),
         Notice(),
+        oversight,
         backend,
         collective_timeout,
         node.config.settings.min_nodes,
@@ -125,7 +130,11 @@ class Run(Generic[T]):
 
     def to_the_end(self) -> T | None:
         notice, record = self._parts.notice, self._parts.record
-        with notice.listening(), contextlib.ExitStack() as after_leaving, self._rendezvous:
+        with (
+            notice.listening(self._node.farewell),
+            contextlib.ExitStack() as after_leaving,
+            self._rendezvous,
+        ):
             try:
                 with record.following():
                     if record.last:

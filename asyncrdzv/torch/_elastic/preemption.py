@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from asyncrdzv._rendezvous.node.farewell import Farewell
 from asyncrdzv.torch._data import workers
 
 
@@ -31,23 +32,30 @@ class Notice:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if not self.given:
             self.given = True
+            self._farewell.say("preempted")
             _ignore_dying_workers()
         self._end_idleness()
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Put off SIGTERM to the end of the block: then call the earlier handler, and exit."""
+    def listening(self, farewell: Farewell) -> Iterator[None]:
+        """Put off SIGTERM to the end of the block: then call the earlier handler, and exit.
+
+        A drain of the node is a SIGTERM that it sends to itself.
+        """
         earlier = signal.getsignal(signal.SIGTERM)
         if threading.current_thread() is not threading.main_thread() or earlier is None:
             yield
             return
 
-        self.earlier = earlier
+        self.earlier, self._farewell = earlier, farewell
+        main = threading.get_ident()
+        farewell.on_drain = lambda: signal.pthread_kill(main, signal.SIGTERM)
         signal.signal(signal.SIGTERM, self)
         try:
             with contextlib.suppress(Preempted), workers.shielded():
                 yield
         finally:
+            farewell.on_drain = None
             signal.signal(signal.SIGTERM, earlier)
         if self.given:
             if callable(earlier):

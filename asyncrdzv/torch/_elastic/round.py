@@ -24,6 +24,7 @@ from asyncrdzv.torch._c10d.group import open_group
 from asyncrdzv.torch._elastic.attachments import Attachments
 from asyncrdzv.torch._elastic.handover import Handover, Outcome, Refusal
 from asyncrdzv.torch._elastic.holding import Holding
+from asyncrdzv.torch._elastic.oversight import Oversight
 from asyncrdzv.torch._elastic.preemption import Notice, Preempted
 from asyncrdzv.torch._elastic.run_record import RunRecord
 from asyncrdzv.torch._elastic.setbacks import Setbacks, is_setback
@@ -52,6 +53,7 @@ class Parts:
     record: RunRecord
     setbacks: Setbacks
     notice: Notice
+    oversight: Oversight
     backend: str
     timeout: timedelta
     min_nodes: int
@@ -91,10 +93,14 @@ class Round(Generic[T]):
                         )
                     )
                 self._collectives = Collectives(aborted)
+                parts.oversight.group_has_started(self._can_spare)
                 if (outcome := self._hand_over()) is not Outcome.TRAIN:
                     return End.STAND_ASIDE if outcome is Outcome.STAND_ASIDE else End.REGROUP
                 if self._is_scribe:
                     stack.enter_context(parts.record.keeping(self.handle))
+                parts.oversight.training_begins(
+                    self.handle, self._holding.commits, is_scribe=self._is_scribe
+                )
                 return self._train(train)
         except _Certain as carrier:
             (error,) = carrier.args
@@ -134,6 +140,7 @@ class Round(Generic[T]):
         finally:
             ledger.commit_in_round = ledger.attach_in_round = None
         self.returned = True
+        self._parts.oversight.train_has_returned()
         self._finish_together()
         return End.DONE
 
@@ -182,6 +189,7 @@ class Round(Generic[T]):
         if leaving:
             self._attachments.hand_on(preempted)
         self.patience = Deadline(self.patience.seconds)
+        self._parts.oversight.committed(holding.commits)
         too_few = size - leaving < self._parts.min_nodes
         self.others_go_on, self.all_leave = (
             preempted and not (too_few or self._mixed),
@@ -195,6 +203,10 @@ class Round(Generic[T]):
             holding.save_with_the_others(is_scribe=self._is_scribe or too_few)
         if regroup:
             raise _Regroup
+
+    def _can_spare(self, ranks: set[int]) -> bool:
+        """Asked only after a commit, from which on every rank holds all that is not sharded."""
+        return self._attachments.outlast(ranks)
 
     def _share_random_numbers(self) -> None:
         if not self._mixed:

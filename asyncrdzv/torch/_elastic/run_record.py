@@ -55,8 +55,8 @@ class RunRecord:
 
     def __init__(self, job: JobHandle, holding: Holding) -> None:
         self._job, self._holding = job, holding
-        self._key = job.keys.root + b"training/record"
-        self._question = job.keys.root + b"training/asked"
+        self._key = job.keys.training_record
+        self._question = job.keys.training_question
         #: The last record that was seen, even if it has gone with its run since.
         self.last: Trained | None = None
         #: How many times a holder has written it since this node started.
@@ -83,11 +83,9 @@ class RunRecord:
     def keeping(self, round: RoundHandle) -> Iterator[None]:
         """Be the rank that writes the record, in this round."""
         self._wanted = self._holding.commits > 0
-        task = bridge.submit(self._keep(round, self._holding.commits))
-        try:
+        began = self._holding.commits
+        with round.accompanied_by(lambda: self._keep(round, began)):
             yield
-        finally:
-            task.cancel()
 
     def update(self) -> None:
         """Have the present count written, without waiting for that."""

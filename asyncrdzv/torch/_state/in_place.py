@@ -49,7 +49,7 @@ class InPlaceRecovery(CopyRecovery):
         self._agree: Callable[[], None] = lambda: None
         #: The optimizers that have stepped since the commit, and the collectives begun by then.
         self._stepped: list[Optimizer] = []
-        self._collectives = 0
+        self._collectives: dict[str, int] = {}
         self._watched: list[Optimizer] = []
         super().__init__(contents)
 

@@ -2,16 +2,21 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._c10d.hangs import hang_watch
 from asyncrdzv.torch._state.contents import HEADER, Contents, Ledger
 from asyncrdzv.torch._state.details import has_state, is_trainable, show_to_samplers
 from asyncrdzv.torch._state.shards import has_stubs, refuse_other_sharding
 from asyncrdzv.torch._state.tree import leaves, map_leaves
+
+#: Programs that are older than these methods may use their names, and their values hide them.
+_LATER_METHODS = ("attach", "busy")
 
 
 class ElasticState:
@@ -78,6 +83,13 @@ class ElasticState:
         self._ledger.attach_in_round(objects)
         show_to_samplers(self, lambda state: Contents(state).everything)
 
+    def busy(self) -> AbstractContextManager[None]:
+        """A block, such as an evaluation or a save, in which this rank does not count as hung.
+
+        The others still wait for it only up to `run_elastic`'s `timeout`.
+        """
+        return hang_watch.busy()
+
     def state_dict(self) -> dict[str, Any]:
         """The present state by name, for `torch.save`. As in torch, tensors are not copied."""
         tree: dict[str, Any] = map_leaves(Contents(self).capture(), lambda leaf: leaf)
@@ -99,8 +111,7 @@ class ElasticState:
         Contents(self).load(state_dict)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Programs that are older than `attach` may use that name, and their value hides it.
-        if hasattr(ElasticState, name) and not name.startswith("_") and name != "attach":
+        if hasattr(ElasticState, name) and not name.startswith("_") and name not in _LATER_METHODS:
             raise ConfigError(f"ElasticState has a {name!r} of its own; choose another name")
         if name != "_ledger" and name in self._ledger.attached | self._ledger.parked:
             raise ConfigError(f"state.{name} is an attached object; only attach can set it")

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import logging
 import os
+import signal
 import socket
 
 from torch.distributed import TCPStore
@@ -145,6 +146,7 @@ class Handler(RendezvousHandler):
         low, high = self._parameters.min_nodes, self._parameters.max_nodes
         agent.watch_workers(self._is_excused)
         agent.watch_signals(self._announce_stop)
+        handle_of(self._rendezvous).farewell.on_drain = lambda: os.kill(os.getpid(), signal.SIGTERM)
         if low < high and agent.spec.max_restarts == 0:
             log.warning(
                 "this job is elastic, but --max-restarts is 0: this node will regroup when others "
@@ -152,17 +154,20 @@ class Handler(RendezvousHandler):
                 "--max-restarts to have them restarted"
             )
 
-    def _is_excused(self) -> bool:
-        config = handle_of(self._rendezvous).config
+    def _is_excused(self, failure: str) -> bool:
+        node = handle_of(self._rendezvous)
+        config = node.config
         least_nodes = config.settings.min_nodes + config.settings.node_unit
         grace = restart_policy.GRACE_SECONDS + (
             config.lease_ttl if config.lifeline_port is None else 0
         )
-        return bool(
-            self._membership and restart_policy.is_excused(self._membership, least_nodes, grace)
-        )
+        if self._membership and restart_policy.is_excused(self._membership, least_nodes, grace):
+            return True
+        node.say_error(failure)
+        return False
 
     def _announce_stop(self) -> None:
+        handle_of(self._rendezvous).farewell.say("preempted")
         if self._membership:
             restart_policy.announce_stop(self._membership)
 

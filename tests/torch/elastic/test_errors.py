@@ -169,3 +169,20 @@ def test_process_group_raises_after_a_collective_that_nccl_timed_out(start, url)
     error = start(with_a_watchdog_that_gave_up, url).next()
     assert isinstance(error, StaleRoundError)
     assert "timed out" in str(error)
+
+
+def with_a_watchdog_that_gives_up_beside_gloo(pipe, url, name):
+    error = SimpleNamespace(name="SUCCESS")
+    nccl = mock.Mock(_get_backend=lambda device: SimpleNamespace(get_error=lambda: error))
+    real = abort.all_groups
+    abort.uses_nccl, abort.all_groups = lambda: True, lambda: real() | {nccl: "cuda:nccl"}
+    with job(url, 2, node_id=name) as rendezvous, process_group(rendezvous.join(), timeout=LONG):
+        if name == "b":
+            pipe.recv()
+        error.name = "TIMEOUT"
+        dist.barrier()
+
+
+def test_a_timeout_of_one_nccl_group_ends_the_collectives_of_the_others(start, url):
+    a, _ = (start(with_a_watchdog_that_gives_up_beside_gloo, url, name) for name in "ab")
+    assert isinstance(a.next(), StaleRoundError)

@@ -15,7 +15,7 @@ from tests.torch.nodes import LONG, job
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def regression(pipe, url, name, nodes, fault=None, backend=None, timeout=LONG):
+def regression(pipe, url, name, nodes, fault=None, timeout=LONG, **options):
     """Node a has its fault in step 3, a newcomer comes in step 6, and b is preempted in 9."""
     os.environ.update(NCCL_HOSTID=name, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.cuda.set_device(0)
@@ -52,7 +52,7 @@ def regression(pipe, url, name, nodes, fault=None, backend=None, timeout=LONG):
         return state.model.weight.flatten().tolist(), state.seen.tolist(), membership.world_size
 
     rendezvous = job(url, min(3, nodes), nodes, node_id=name, lease_ttl=10, straggler_timeout=10)
-    return run_elastic(rendezvous, train, state, backend=backend, timeout=timeout)
+    return run_elastic(rendezvous, train, state, timeout=timeout, **options)
 
 
 @pytest.mark.parametrize(
@@ -61,12 +61,10 @@ def regression(pipe, url, name, nodes, fault=None, backend=None, timeout=LONG):
         {"fault": signal.SIGKILL},
         {"fault": signal.SIGKILL, "backend": "nccl"},
         {"fault": signal.SIGSTOP},
-        pytest.param(
-            {"fault": "hang", "timeout": 15},
-            marks=pytest.mark.xfail(reason="the others did not regroup; the cause is not known"),
-        ),
+        {"fault": "hang", "timeout": 15},
+        {"fault": "hang", "hang_timeout": 5},
     ],
-    ids=["killed", "killed, no gloo", "frozen", "hung"],
+    ids=["killed", "killed, no gloo", "frozen", "hung", "hung, with hang_timeout"],
 )
 def test_a_fault_an_arrival_and_a_preemption_change_no_weight(start, url, settings):
     undisturbed = start(regression, f"{url}-alone", "alone", 1)

@@ -232,3 +232,15 @@ def test_an_operator_can_evict_an_agent_and_finish_the_job(agents):
     bridge.block(job.finish())
     assert kept.wait() == 0
     assert not worker.alive
+
+
+def test_a_drained_agent_leaves_as_on_sigterm_and_the_history_says_so(agents):
+    stays, leaves = agents.start("1:2"), agents.start("1:2", conf="node_id=leaves")
+    _, worker = agents.world(stays, leaves)
+    observer = asyncrdzv.Job(agents.url, "job")
+    bridge.block(observer.drain("leaves"))
+    leaves.wait()
+    assert not worker.alive
+    agents.complete(agents.world(stays), stays)
+    (ending,) = bridge.block(observer.history()).rounds[-2].endings
+    assert (ending.reason, ending.node_id) == ("drained", "leaves")

@@ -1,0 +1,9 @@
+"""Finding the rank that keeps the others waiting in a collective, and going on without it.
+
+Watchdog   on every rank: notices a long wait, and answers the question that follows
+Inquiry    on the rank that has asked: reads the answers, and names the rank that has not come
+"""
+
+from asyncrdzv._rendezvous.stalls.watchdog import Watchdog, Whereabouts
+
+__all__ = ["Watchdog", "Whereabouts"]
