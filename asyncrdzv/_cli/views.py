@@ -60,6 +60,7 @@ def job(status: Status) -> RenderableType:
         **(dict.fromkeys(status.stall.nodes, status.stall.reason) if status.stall else {}),
         **dict.fromkeys(status.gone, "gone"),
         **dict.fromkeys(status.spares, "spare" if status.round else "waiting"),
+        **dict.fromkeys(set(status.incomplete) - set(status.waiting_for), "host incomplete"),
     }
     rows = [
         (
@@ -134,10 +135,11 @@ def _node(node: Node) -> str:
 
 
 def _size(status: Status) -> str:
+    hosts = f", {status.nodes_per_host} to a host" if status.nodes_per_host else ""
     if status.min_nodes == status.max_nodes:
-        return str(status.min_nodes or "-")
+        return f"{status.min_nodes or '-'}{hosts}"
     steps = f" in steps of {status.node_unit}" if status.node_unit > 1 else ""
-    return f"{status.min_nodes} to {status.max_nodes}{steps}"
+    return f"{status.min_nodes} to {status.max_nodes}{steps}{hosts}"
 
 
 def _awaited(status: Status) -> str:
@@ -149,7 +151,14 @@ def _awaited(status: Status) -> str:
         parts.append(f"{some([node.node_id for node in status.stall.nodes])} in a collective")
     if status.waiting_for:
         parts.append(f"{some([node.node_id for node in status.waiting_for])} to rejoin")
-    if (lacking := status.min_nodes - len(status.nodes + status.spares)) > 0:
+    lacking = status.min_nodes - len(status.nodes + status.spares) + len(status.incomplete)
+    if lacking > 0 and status.nodes_per_host:
+        count = -(-lacking // status.nodes_per_host)
+        names = some(dict.fromkeys(node.host for node in status.incomplete))
+        parts.append(
+            f"{count} more whole host{'s' * (count > 1)}" + (names and f" (incomplete: {names})")
+        )
+    elif lacking > 0:
         parts.append(f"{lacking} more node{'s' * (lacking > 1)}")
     elif status.state == "forming":
         parts.append("the last call")

@@ -103,6 +103,8 @@ class Picture:
         state = planner.changes.state
         assert state != "over"
         regrouping = not planner.finished and (state != "current" or planner.rejoined)
+        stranded = planner.hosts.stranded() if planner.hosts else []
+        incomplete = (node_of(member, round.ranks.get(member.registration)) for member in stranded)
         return Status(
             run_id=run_id,
             state=(
@@ -117,10 +119,12 @@ class Picture:
             min_nodes=settings.min_nodes,
             max_nodes=settings.max_nodes,
             node_unit=settings.node_unit,
+            nodes_per_host=settings.nodes_per_host,
             nodes=self._members.frozen,
             gone=self._gone.frozen,
             spares=self._spares.frozen,
             waiting_for=self._working.frozen if regrouping else (),
+            incomplete=tuple(sorted(incomplete, key=_order)),
             coordinator=self._coordinator,
             change=change_of(causes[0]) if causes else None,
             stall=self._stall(),

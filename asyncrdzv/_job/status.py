@@ -23,10 +23,12 @@ class Status:
         min_nodes: The run's setting, or 0 without a run.
         max_nodes: Likewise.
         node_unit: Likewise.
+        nodes_per_host: The run's setting, or `None`.
         nodes: The round's members that are still there, by rank.
         gone: Those that are not.
         spares: The nodes that wait in `join()` without a rank.
         waiting_for: The members that must rejoin or go before the next round can form.
+        incomplete: With `nodes_per_host`, the nodes whose host is not whole.
         coordinator: The id of the node that plans the rounds.
         change: What first disturbed the round.
         stall: The ranks that keep the others waiting in a collective, if any.
@@ -43,10 +45,12 @@ class Status:
     min_nodes: int = 0
     max_nodes: int = 0
     node_unit: int = 0
+    nodes_per_host: int | None = None
     nodes: tuple[Node, ...] = ()
     gone: tuple[Node, ...] = ()
     spares: tuple[Node, ...] = ()
     waiting_for: tuple[Node, ...] = ()
+    incomplete: tuple[Node, ...] = ()
     coordinator: str | None = None
     change: Change | None = None
     stall: Stall | None = None
@@ -61,6 +65,7 @@ class Status:
             **(dict.fromkeys(self.stall.nodes, self.stall.reason) if self.stall else {}),
             **dict.fromkeys(self.gone, "gone"),
             **dict.fromkeys(self.spares, "waiting"),
+            **dict.fromkeys(set(self.incomplete) - set(self.waiting_for), "host incomplete"),
         }
         rows = [
             (node.rank, node.node_id, node.host, note, ", ".join(map("=".join, node.meta.items())))

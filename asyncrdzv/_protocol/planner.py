@@ -1,7 +1,8 @@
 """The coordinator's decisions. Events and expired timers go in, one action at a time comes out.
 
 Nothing here is remembered that a new coordinator could not list from etcd, timers apart. Each
-event costs O(1); only building an action looks at all members.
+event costs O(1); only building an action looks at all members. With `nodes_per_host`, an event
+looks at its host, and a decision at all newcomers for as long as some are held back.
 """
 
 import itertools
@@ -13,6 +14,7 @@ from attrs import evolve, frozen
 
 from asyncrdzv._protocol import ranks
 from asyncrdzv._protocol.backoff import Backoff, HostTimer
+from asyncrdzv._protocol.hosts import Hosts
 from asyncrdzv._protocol.records import (
     LOSSES,
     Cause,
@@ -73,6 +75,8 @@ class Planner:
         #: Not on the roster.
         self.newcomers: dict[int, Member] = {}
         self._newcomers_by_host: Counter[str] = Counter()
+        #: All members again, if only whole hosts take part.
+        self.hosts = Hosts(settings.nodes_per_host) if settings.nodes_per_host else None
         self._unannounced: dict[State, tuple[Reason, list[Member]]] = {}
         #: The first few ranks of this round that died or were evicted.
         self._lost: list[Cause] = []
@@ -110,6 +114,8 @@ class Planner:
         count, waiting = len(self.members), self._half_waits()
         self._remove(member.registration)
         self.members[member.registration] = member
+        if self.hosts:
+            self.hosts.add(member)
         self._add_to_group(member)
         if len(self.members) > count:
             self._rises += 1
@@ -153,7 +159,7 @@ class Planner:
 
     def decide(self) -> Action | None:
         held = self._held_back()
-        size = self.settings.usable(len(self.members) - self._newcomers_on(held))
+        size = self._size_without(held)
         gathered = size == self.settings.max_nodes or "last_call" not in self.timers()
         open_ = not self.finished
         ready = not self.running and size >= self.settings.min_nodes
@@ -175,14 +181,23 @@ class Planner:
     def _held_back(self) -> set[str]:
         """The hosts whose newcomers must wait: none, if the job cannot go on without them."""
         held = self._backoff.held
-        others = self.settings.usable(len(self.members) - self._newcomers_on(held))
-        return held if others >= self.settings.min_nodes else set()
+        return held if self._size_without(held) >= self.settings.min_nodes else set()
 
-    def _newcomers_on(self, hosts: set[str]) -> int:
-        return sum(self._newcomers_by_host[host] for host in hosts)
+    def _size_without(self, held: set[str]) -> int:
+        """The largest world that can form without the newcomers of these hosts."""
+        if self.hosts:
+            return self.settings.usable(self.hosts.count(self._barred(held)) * self.hosts.size)
+        barred = sum(self._newcomers_by_host[host] for host in held)
+        return self.settings.usable(len(self.members) - barred)
+
+    def _barred(self, held: set[str]) -> list[Member]:
+        return [member for member in self.newcomers.values() if member.host in held] if held else []
 
     def _eligible(self, held: set[str]) -> Iterator[Member]:
-        return (member for member in self.newcomers.values() if member.host not in held)
+        for member in self.newcomers.values():
+            fits = not self.hosts or member.host_identity in self.hosts.whole
+            if fits and member.host not in held:
+                yield member
 
     def _add_to_group(self, member: Member) -> None:
         if member.registration not in self.round.ranks:
@@ -194,6 +209,8 @@ class Planner:
             self.running[member.registration] = member
 
     def _remove(self, registration: int) -> None:
+        if self.hosts and registration in self.members:
+            self.hosts.remove(self.members[registration])
         if newcomer := self.newcomers.get(registration):
             self._newcomers_by_host[newcomer.host] -= 1
         for group in (self.members, self.running, self.rejoined, self.newcomers):
@@ -229,8 +246,11 @@ class Planner:
         return Cause(state, reason, tuple((m, self.round.ranks.get(m.registration)) for m in named))
 
     def _next_round(self, size: int, held: set[str]) -> Round:
-        survivors = {self.round.ranks[each]: member for each, member in self.rejoined.items()}
-        roster = ranks.assign(survivors, self._eligible(held), size)
+        if self.hosts:
+            roster = self.hosts.roster(self.round, self._barred(held), size)
+        else:
+            survivors = {self.round.ranks[each]: member for each, member in self.rejoined.items()}
+            roster = ranks.assign(survivors, self._eligible(held), size)
         entries = tuple(member.roster_entry for member in roster)
         lost, small_leases = self._unnamed_losses(), all(each.small_leases for each in roster)
         return Round(self.round.number + 1, entries, roster[0].master, lost, small_leases)

@@ -3,9 +3,12 @@
 import functools
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from asyncrdzv._protocol.records import Member, RosterEntry, Round, Settings
+
+T = TypeVar("T")
 
 #: So many nodes try at once to become the coordinator, and so many watch one that has no rank.
 FIRST_IN_LINE = 3
@@ -13,13 +16,20 @@ FIRST_IN_LINE = 3
 
 def assign(survivors: Mapping[int, Member], newcomers: Iterable[Member], size: int) -> list[Member]:
     """The next roster, of `size` nodes. `survivors` are by old rank."""
+    return place(survivors, newcomers, size, lambda member: (member.host, member.node_id))
+
+
+def place(
+    survivors: Mapping[int, T], newcomers: Iterable[T], size: int, turn: Callable[[T], Any]
+) -> list[T]:
+    """`assign` for nodes or for whole hosts. Newcomers are taken in the order of `turn`."""
     staying = sorted(survivors)[:size]
     ranked = {rank: survivors[rank] for rank in staying if rank < size}
     moving = [survivors[rank] for rank in staying if rank >= size]
     # Rank 0 is where programs look for the state, so it goes to a node that has some.
     if ranked and 0 not in ranked and not moving:
         moving.append(ranked.pop(max(ranked)))
-    arriving = heapq.nsmallest(size - len(staying), newcomers, key=lambda m: (m.host, m.node_id))
+    arriving = heapq.nsmallest(size - len(staying), newcomers, key=turn)
     filling = iter(moving + arriving)
     return [ranked[rank] if rank in ranked else next(filling) for rank in range(size)]
 

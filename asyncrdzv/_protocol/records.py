@@ -19,6 +19,9 @@ from asyncrdzv.errors import RendezvousError
 T = TypeVar("T")
 
 FORMAT = 1
+#: That of a run with `nodes_per_host`. It turns away the first release, whose coordinator would
+#: ignore the field, and so break the rule.
+WHOLE_HOSTS_FORMAT = 1.1
 
 State = Literal["current", "outdated", "broken", "over"]
 Reason = Literal["died", "left", "arrived", "rejoined", "evicted", "finished"]
@@ -46,7 +49,7 @@ def decode(load: Callable[[Any], T], key: bytes, value: bytes) -> T:
     name = key.decode(errors="replace")
     try:
         fields = json.loads(value.decode())
-        if (version := fields.get("format", FORMAT)) > FORMAT:
+        if (version := fields.get("format", FORMAT)) > WHOLE_HOSTS_FORMAT:
             raise DamagedError(
                 f"{name!r} in etcd has format {version}, and this asyncrdzv reads format {FORMAT}; "
                 "upgrade asyncrdzv on this node, or use another run_id"
@@ -91,22 +94,31 @@ class Settings:
     min_nodes: int
     max_nodes: int
     node_unit: int = 1
+    nodes_per_host: int | None = None
+
+    @property
+    def step(self) -> int:
+        """Every world's size is a multiple of this."""
+        return math.lcm(self.node_unit, self.nodes_per_host or 1)
 
     def usable(self, count: int) -> int:
         """The largest world that `count` nodes allow, whether or not it reaches `min_nodes`."""
-        return min(count - count % self.node_unit, self.max_nodes)
+        return min(count - count % self.step, self.max_nodes)
 
     def dump(self) -> dict[str, Any]:
+        whole_hosts = {"format": WHOLE_HOSTS_FORMAT, "nodes_per_host": self.nodes_per_host}
         return {
             "format": FORMAT,
             "min_nodes": self.min_nodes,
             "max_nodes": self.max_nodes,
             "node_unit": self.node_unit,
-        }
+        } | (whole_hosts if self.nodes_per_host else {})
 
     @classmethod
     def load(cls, fields: Any) -> Self:
         numbers = [_checked(fields[name], int) for name in ("min_nodes", "max_nodes", "node_unit")]
+        if "nodes_per_host" in fields:
+            numbers.append(_checked(fields["nodes_per_host"], int))
         if min(numbers) < 1:
             raise ValueError(numbers)
         return cls(*numbers)
@@ -122,6 +134,9 @@ class Member:
     meta: Mapping[str, str] = field(factory=dict, hash=False)
     #: Whether it wants a round's keys on small leases, and would help to keep those alive.
     small_leases: bool = field(default=False, kw_only=True)
+    #: With `nodes_per_host`: its launcher, and its place among that launcher's nodes, if known.
+    host_id: str = field(default="", kw_only=True)
+    local_rank: int | None = field(default=None, kw_only=True)
     lifeline: str = ""
     #: The fencing token of the last round that it has given up.
     gave_up: int = 0
@@ -130,6 +145,11 @@ class Member:
     lifeline_options: "LifelineOptions | None" = None
     #: Whether it leaves when `control/drain/<registration>` asks it to.
     drains: bool = False
+
+    @property
+    def host_identity(self) -> str:
+        """What the nodes of one host share. Names can repeat, so a launcher gives its own."""
+        return self.host_id or self.host
 
     @property
     def roster_entry(self) -> "RosterEntry":
@@ -143,6 +163,8 @@ class Member:
             "host": self.host,
             "meta": dict(self.meta),
             **_dump_small_leases(self.small_leases),
+            **({"host_id": self.host_id} if self.host_id else {}),
+            **({} if self.local_rank is None else {"local_rank": self.local_rank}),
             "lifeline": self.lifeline,
             "gave_up": self.gave_up,
             "master": self.master,
@@ -163,6 +185,8 @@ class Member:
             LifelineOptions.load(fields.get("lifeline_options")),
             drains=fields.get("drains") is True,
             small_leases=_small_leases(fields),
+            host_id=_checked(fields.get("host_id", ""), str),
+            local_rank=_checked(fields["local_rank"], int) if "local_rank" in fields else None,
         )
 
 

@@ -1,6 +1,7 @@
 """A node's arguments, checked before anything is sent."""
 
 import math
+import os
 import secrets
 import socket
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from asyncrdzv._protocol.records import RosterEntry, Settings, encode
 from asyncrdzv._runtime.time import Duration, seconds, timeout_seconds
 from asyncrdzv.errors import ConfigError
 
+HOST_ID = "ASYNCRDZV_HOST_ID"
 MAX_NODES = 16_384
 MAX_META_BYTES = 4096
 _MAX_ROSTER_BYTES = 1_500_000  # etcd takes 1.5 MiB in a request.
@@ -33,23 +35,43 @@ class Config:
     store_timeout: float
     node_id: str
     host: str
+    #: As in `Member`.
+    host_id: str
+    local_rank: int | None
     meta: Mapping[str, str]
     #: 0 for any port, `None` for no lifeline.
     lifeline_port: int | None
     unreachable_timeout: float | None
 
 
-def checked_settings(min_nodes: int, max_nodes: int | None, node_unit: int) -> Settings:
+def checked_settings(
+    min_nodes: int, max_nodes: int | None, node_unit: int, nodes_per_host: int | None
+) -> Settings:
     low = _count("min_nodes", min_nodes)
     high = low if max_nodes is None else _count("max_nodes", max_nodes)
     unit = _count("node_unit", node_unit)
     if low > high:
         raise ConfigError(f"min_nodes ({low}) is above max_nodes ({high})")
-    if low % unit or high % unit:
+    per_host = None if nodes_per_host is None else _count("nodes_per_host", nodes_per_host)
+    for name, step in ("node_unit", unit), ("nodes_per_host", per_host):
+        if step and (low % step or high % step):
+            raise ConfigError(
+                f"min_nodes ({low}) and max_nodes ({high}) must be multiples of {name} ({step})"
+            )
+    return Settings(low, high, unit, per_host)
+
+
+def place_on_host(nodes_per_host: int | None) -> tuple[str, int | None]:
+    """This process's launcher and local rank, as far as they matter and the environment says."""
+    if not nodes_per_host:
+        return "", None
+    host_id, text = (os.environ.get(name, "").strip() for name in (HOST_ID, "LOCAL_RANK"))
+    if text and not (text.isdecimal() and len(text) < 10 and int(text) < nodes_per_host):
         raise ConfigError(
-            f"min_nodes ({low}) and max_nodes ({high}) must be multiples of node_unit ({unit})"
+            f"with nodes_per_host={nodes_per_host}, the variable LOCAL_RANK must be from 0 to "
+            f"{nodes_per_host - 1}, not {text!r}"
         )
-    return Settings(low, high, unit)
+    return host_id and checked_id(HOST_ID, host_id), int(text) if text else None
 
 
 def _count(name: str, value: object) -> int:

@@ -102,6 +102,7 @@ class RoundHandle:
         self.rank = round.rank
         #: By rank.
         self.roster: tuple[RosterEntry, ...] = round.record.roster
+        self.settings = node.config.settings
         #: The addresses that rank 0 and this node gave to `join`, as `host:port`, or empty.
         self.master, self.own_master = round.record.master, round.me.master
         #: The round's store. It keeps the node alive.

@@ -27,6 +27,9 @@ class Rendezvous(Facade[NodeHandle]):
         min_nodes: The smallest world.
         max_nodes: The largest world; `min_nodes` if not given. Further nodes wait as spares.
         node_unit: Every world's size is a multiple of this.
+        nodes_per_host: Only hosts with this many nodes take part, and a host's ranks are
+            consecutive, in the order of the variable `LOCAL_RANK`. The nodes of one host are those
+            with the same `ASYNCRDZV_HOST_ID` in their environment, or else the same `host`.
         last_call: How long to wait for more nodes after the latest has arrived.
         lease_ttl: How long a silent node keeps its place; at least 2 s.
         straggler_timeout: How long to wait for the rest once half the members have rejoined.
@@ -51,6 +54,7 @@ class Rendezvous(Facade[NodeHandle]):
         min_nodes: int,
         max_nodes: int | None = None,
         node_unit: int = 1,
+        nodes_per_host: int | None = None,
         last_call: Duration = 1.0,
         lease_ttl: Duration = 10,
         straggler_timeout: Duration | None = 120,
@@ -63,10 +67,12 @@ class Rendezvous(Facade[NodeHandle]):
         unreachable_timeout: Duration | None = None,
     ) -> None:
         node_id, host = config.checked_names(node_id, host)
+        settings = config.checked_settings(min_nodes, max_nodes, node_unit, nodes_per_host)
+        host_id, local_rank = config.place_on_host(settings.nodes_per_host)
         self._handle = NodeHandle(
             JobHandle(parse_url(url), run_id),
             config.Config(
-                settings=config.checked_settings(min_nodes, max_nodes, node_unit),
+                settings=settings,
                 last_call=seconds("last_call", last_call),
                 lease_ttl=config.checked_ttl(lease_ttl),
                 straggler_timeout=timeout_seconds("straggler_timeout", straggler_timeout),
@@ -74,6 +80,8 @@ class Rendezvous(Facade[NodeHandle]):
                 store_timeout=timeout_seconds("store_timeout", store_timeout),
                 node_id=node_id,
                 host=host,
+                host_id=host_id,
+                local_rank=local_rank,
                 meta=config.checked_meta(meta),
                 lifeline_port=config.checked_port(lifeline),
                 unreachable_timeout=config.checked_silence(unreachable_timeout, lifeline),

@@ -181,3 +181,17 @@ def test_a_misplaced_url_does_not_show_its_password(before, url):
 def test_the_installed_command_runs():
     command = [Path(sys.executable).with_name("asyncrdzv"), "--version"]
     assert subprocess.check_output(command, text=True) == f"asyncrdzv {version('asyncrdzv')}\n"
+
+
+async def test_status_names_the_hosts_that_are_not_whole(nodes):
+    for name in "a0", "a1", "b0":
+        await nodes.start(name, min_nodes=4, nodes_per_host=2, host=name[0])
+    assert (await run("status", "gpt")).rows[2:] == [
+        "size 4, 2 to a host",
+        "waiting for 1 more whole host (incomplete: b)",
+        "",
+        "RANK NODE HOST STATE META",
+        "- a0 a waiting",
+        "- a1 a waiting",
+        "- b0 b host incomplete",
+    ]

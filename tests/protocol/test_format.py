@@ -37,6 +37,16 @@ JOB = {
     "left/b2": (Departure, '{"how":"left","registration":"b2","token":777}'),
     "evicted/c3": (Departure, '{"how":"evicted","registration":"c3","token":0}'),
 }
+WHOLE_HOSTS = {
+    "run": (
+        Settings,
+        '{"format":1.1,"min_nodes":2,"max_nodes":4,"node_unit":1,"nodes_per_host":2}',
+    ),
+    "member": (
+        Member,
+        "{" + B.replace('"lifeline', '"host_id":"x","local_rank":0,"lifeline') + "}",
+    ),
+}
 STORE = [
     ("values/a/b%23%25#value", b"raw:\0text"),
     ("values/n#value", b"int:10"),
@@ -53,7 +63,7 @@ STORE = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "text"), JOB.values(), ids=JOB)
+@pytest.mark.parametrize(("kind", "text"), (JOB | WHOLE_HOSTS).values(), ids=JOB | WHOLE_HOSTS)
 def test_records_are_written_as_they_are_read_and_ignore_unknown_fields(kind, text):
     assert encode(kind.load(json.loads(text) | {"later": 1}).dump()) == text.encode()
 

@@ -120,7 +120,7 @@ class World:
 
     def commit(self, round, planner):
         old, new = self.roster, [seat.registration for seat in round.roster]
-        size, low, high, unit = len(new), *attrs.astuple(self.settings)
+        size, low, high, unit = len(new), *attrs.astuple(self.settings)[:3]
         # 1: agreement
         assert len(set(new)) == size
         assert low <= size <= high

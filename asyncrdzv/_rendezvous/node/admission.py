@@ -131,7 +131,7 @@ class Admission:
     def _check_settings(self, theirs: Settings | None) -> None:
         differences = [
             f"{name} is {getattr(self._settings, name)} here and {getattr(theirs, name)} there"
-            for name in ("min_nodes", "max_nodes", "node_unit")
+            for name in ("min_nodes", "max_nodes", "node_unit", "nodes_per_host")
             if getattr(self._settings, name) != getattr(theirs, name)
         ]
         if differences:

@@ -198,7 +198,8 @@ class LocalNode:
     async def _report_wait(self, registration: Registration) -> None:
         job, node = self._job, self._config.node_id
         if self.phase is Phase.SPARE:
-            log.warning("%s runs without %r, which waits as a spare", job, node)
+            why = await registration.why_spare()
+            log.warning("%s runs without %r, which waits as a spare%s", job, node, why)
         elif self.phase is Phase.PROBING:
             log.warning("%s runs without %r, which still has no connection with it", job, node)
         elif self.phase in life.TIMED:

@@ -19,7 +19,7 @@ from asyncrdzv._rendezvous.lifeline import Lifeline
 from asyncrdzv._rendezvous.node.admission import Admission, PastRegistration
 from asyncrdzv._rendezvous.node.control_mirror import ControlMirror, RolledBackError
 from asyncrdzv._rendezvous.node.farewell import Farewell
-from asyncrdzv._rendezvous.node.holdup import holdup
+from asyncrdzv._rendezvous.node.holdup import holdup, why_spare
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._rendezvous.store_leases import wants_small_leases
 from asyncrdzv._runtime import Tasks, Work, bridge, log
@@ -74,6 +74,7 @@ class Registration:
         self._me = evolve(
             self._me, small_leases=wants_small_leases(job), drains=bool(farewell.on_drain)
         )
+        self._me = evolve(self._me, host_id=config.host_id, local_rank=config.local_rank)
         self._key = job.keys.member(config.node_id)
         self._mine = ops.held_by(self._key, self._lease.id)
         #: This machine's address on its route to etcd.
@@ -137,6 +138,10 @@ class Registration:
         """What keeps the next round from forming."""
         control = {key: kv for key, kv in self._control.keys.items() if key != self._key}
         return await holdup(self._job, control, timeout, list_all=self._election.won)
+
+    async def why_spare(self) -> str:
+        """What its host lacks, as the end of a sentence, if that is why it has no rank."""
+        return await why_spare(self._job, self._config.settings, self._me)
 
     # Its tasks
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from asyncrdzv._rendezvous import BlockingMembership
+from asyncrdzv._rendezvous import BlockingMembership, handle_of
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._elastic.holding import Holding
 from asyncrdzv.torch._state import details
@@ -137,7 +137,13 @@ class Attachments:
                 "do; every rank must attach the same model"
             )
         self._parts = [answers.index(answer) for answer in answers]
-        self._keepers = choose_keepers([node.host for node in self._membership.nodes()])
+        self._keepers = choose_keepers(self._hosts())
+
+    def _hosts(self) -> list[str]:
+        """By rank. Whole hosts are told apart by their ranks, since their names can repeat."""
+        if size := handle_of(self._membership).settings.nodes_per_host:
+            return [str(rank - rank % size) for rank in range(self._collectives.world_size)]
+        return [node.host for node in self._membership.nodes()]
 
     def _stage(self, commit: list[int]) -> None:
         tensors, rank = self._sharded(), self._collectives.rank

@@ -1,7 +1,8 @@
 """Plays each .txt file here against the planner.
 
 A line is an input, and the lines under it that start with `>` are all that the planner does then.
-`join a@x` puts a on host x. `replace a` registers a's id anew. `takeover` starts a new planner.
+`join a@x` puts a on host x, `a@x/1` with LOCAL_RANK 1, and `a@x=2/1` under launcher 2 of that host.
+`replace a` registers a's id anew. `takeover` starts a new planner.
 A host's timers are named like `hold:x:5` and `forgive:x:120`.
 """
 
@@ -59,7 +60,11 @@ class Stage:
     def move(self, verb, name, host=""):
         planner, old = self.planner, self.members.get(name)
         if verb in ("join", "replace"):
-            self.members[name] = new = Member(name, next(self.serial), host)
+            host, _, place = host.partition("/")
+            place = {"local_rank": int(place)} if place else {}
+            place |= {"host_id": host} if "=" in host else {}
+            new = Member(name, next(self.serial), host.partition("=")[0], **place)
+            self.members[name] = new
             planner.put(new) if verb == "join" else planner.replace(old, new)
         elif verb == "rejoin":
             planner.put(attrs.evolve(old, gave_up=planner.token))
