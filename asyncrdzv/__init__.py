@@ -25,6 +25,7 @@ _LAZY = {
     "Change": "_rendezvous",
     "Ending": "_job",
     "Event": "_job",
+    "FailedCheck": "_job",
     "History": "_job",
     "Job": "_job",
     "LocalEtcd": "_local",
@@ -39,7 +40,16 @@ _LAZY = {
 }
 
 if _TYPE_CHECKING:
-    from asyncrdzv._job import Ending, Event, History, Job, PastRound, Status, list_jobs
+    from asyncrdzv._job import (
+        Ending,
+        Event,
+        FailedCheck,
+        History,
+        Job,
+        PastRound,
+        Status,
+        list_jobs,
+    )
     from asyncrdzv._local import LocalEtcd
     from asyncrdzv._rendezvous import (
         BlockingMembership,
@@ -73,6 +83,7 @@ __all__ = [
     "EtcdConnectionError",
     "Event",
     "EvictedError",
+    "FailedCheck",
     "History",
     "Job",
     "JobFinishedError",

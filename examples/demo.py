@@ -1,8 +1,9 @@
-"""Train a character model on three processes, kill one, and let a new one in."""
+"""Train a character model under three launchers; kill a worker, and then a whole host."""
 
 import argparse
 import asyncio
 import contextlib
+import os
 import re
 import sys
 import tempfile
@@ -10,22 +11,28 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import psutil
+
 from asyncrdzv import Job, LocalEtcd, RendezvousError
 
 WORKER = Path(__file__).with_name("train_chars.py")
 LEAST, MOST = 1_000, 2_000_000  # Characters.
-STEPS = 200  # At least so many in each of the three acts.
+STEPS = 200  # At least so many in the first act and in the last.
 
 
 class DemoError(Exception):
     pass
 
 
-class Workers:
-    """Starts the workers, and prints what they say as one timeline."""
+class Hosts:
+    """Starts a launcher for each host, and prints what they say as one timeline."""
 
     def __init__(self, url, file):
-        self.command = [sys.executable, "-X", "utf8", WORKER, url, file]
+        self.command = [sys.executable, "-m", "asyncrdzv._cli", "run", "--in-process"]
+        self.command += f"--url={url}", "--rdzv-id=chars", "--nnodes=2:3", "--nproc-per-node=1"
+        # The hosts share this machine's cores, which their standbys would take from training.
+        self.command += "--max-restarts=3", "--no-standby"
+        self.script = [WORKER, file]
         self.processes = {}
         self.readers = []
         self.lines = asyncio.Queue()
@@ -38,7 +45,9 @@ class Workers:
     async def start(self, name):
         self.processes[name] = await asyncio.create_subprocess_exec(
             *self.command,
-            f"--node-id={name}",
+            f"--rdzv-conf=node_id={name},last_call=20",
+            *self.script,
+            env=os.environ | {"PYTHONUTF8": "1"},
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
         )
@@ -48,7 +57,7 @@ class Workers:
         async for raw in self.processes[name].stdout:
             line = raw.decode(errors="replace").rstrip()
             if not line.startswith("[Gloo]"):  # Some releases of torch announce each connection.
-                self.say(name, line)
+                self.say(name, re.sub(r"^\S+ \S+ WARNING ", "", line))
                 self.lines.put_nowait((name, line))
         self.lines.put_nowait((name, None))
 
@@ -57,9 +66,13 @@ class Workers:
         while True:
             name, line = await self.lines.get()
             if line is None and name not in self.ending:
-                raise DemoError(f"worker {name} ended early; its last words are above")
+                raise DemoError(f"host {name} ended early; its last words are above")
             if match := re.match(pattern, line or ""):
                 return name, float(match[1])
+
+    def worker_of(self, name):
+        children = psutil.Process(self.processes[name].pid).children()
+        return next(child for child in children if str(WORKER) in child.cmdline())
 
     async def train_until(self, step):
         while (await self.hear(r"step +(\d+)"))[1] < step:
@@ -74,35 +87,35 @@ class Workers:
             await process.wait()
 
 
-async def play(url, workers):
-    workers.say("demo", "starting workers a, b and c; importing torch takes a few seconds")
+async def play(url, hosts):
+    hosts.say("demo", "starting `asyncrdzv run` for hosts a, b and c; torch takes a few seconds")
     for name in "abc":
-        await workers.start(name)
-    leader, step = await workers.hear(r"round \d+: rank 0 of 3, from step (\d+)")
-    await workers.train_until(step + STEPS)
+        await hosts.start(name)
+    leader, step = await hosts.hear(r"round \d+: rank 0 of 3, from step (\d+)")
+    await hosts.train_until(step + STEPS)
 
-    workers.say("demo", f"*** killing {leader}, which is rank 0, with SIGKILL")
-    workers.ending.add(leader)
-    workers.processes[leader].kill()
+    hosts.say("demo", f"*** killing the worker of {leader}, which is rank 0, with SIGKILL")
+    hosts.worker_of(leader).kill()
+    _, step = await hosts.hear(r"round \d+: rank 2 of 3, from step (\d+)")
+    hosts.say("demo", f"*** its launcher has replaced it, and a peer gave it step {step:.0f}")
+    await hosts.train_until(step + STEPS // 2)
+
+    hosts.say("demo", f"*** killing the launcher of {leader}, and so its whole host")
+    hosts.ending.add(leader)
+    hosts.processes[leader].kill()
     killed = time.monotonic()
-    _, step = await workers.hear(r"round \d+: rank 0 of 2, from step (\d+)")
+    _, step = await hosts.hear(r"round \d+: rank 0 of 2, from step (\d+)")
     pause = time.monotonic() - killed
-    workers.say("demo", f"*** the survivors regrouped in {pause * 1000:.0f} ms, with no restart")
-    await workers.train_until(step + STEPS // 2)
+    hosts.say("demo", f"*** the survivors regrouped in {pause * 1000:.0f} ms, with no restart")
+    await hosts.train_until(step + STEPS)
 
-    workers.say("demo", "*** starting worker d, which knows nothing of the model")
-    await workers.start("d")
-    _, step = await workers.hear(r"round \d+: rank 2 of 3, from step (\d+)")
-    workers.say("demo", f"*** d has joined, and got the state of step {step:.0f} from a peer")
-    await workers.train_until(step + STEPS)
-
-    workers.say("demo", "*** finishing the job")
+    hosts.say("demo", "*** finishing the job")
     await Job(url, "chars").finish()
-    await asyncio.gather(*workers.readers)
-    for name, process in workers.processes.items():
+    await asyncio.gather(*hosts.readers)
+    for name, process in hosts.processes.items():
         if await process.wait() and name != leader:
-            raise DemoError(f"worker {name} ended with code {process.returncode}")
-    workers.say("demo", "done: one model, trained through a crash and an arrival")
+            raise DemoError(f"host {name} ended with code {process.returncode}")
+    hosts.say("demo", "done: one model, trained through a crash, a replacement and a lost host")
 
 
 def read_text(file):
@@ -129,11 +142,11 @@ async def main(file):
         copy = Path(folder, "text")
         copy.write_text(text, encoding="utf-8")
         async with LocalEtcd() as etcd:
-            workers = Workers(etcd.url, copy)
+            hosts = Hosts(etcd.url, copy)
             try:
-                await play(etcd.url, workers)
+                await play(etcd.url, hosts)
             finally:
-                await workers.stop()
+                await hosts.stop()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""One worker that trains a small character model. Start and stop as many as you like.
+"""One worker that trains a small character model. Start and stop as many hosts as you like.
 
-python examples/train_chars.py etcd://127.0.0.1:2379 FILE
+asyncrdzv run --in-process --url etcd://127.0.0.1:2379 --rdzv-id chars --nnodes 1:3 \\
+    examples/train_chars.py FILE
 """
 
 import argparse
@@ -17,9 +18,7 @@ from asyncrdzv.torch import CyclingIterator, ElasticSampler, ElasticState, run_e
 CONTEXT = 8
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("url")
 parser.add_argument("file", type=Path)
-parser.add_argument("--node-id")
 parser.add_argument("--epochs", type=int, help="by default, until the job is finished from outside")
 args = parser.parse_args()
 
@@ -80,7 +79,4 @@ state = ElasticState(
     sampler=ElasticSampler(windows, batch_size=128),
     step=0,
 )
-rendezvous = BlockingRendezvous(
-    args.url, run_id="chars", min_nodes=2, max_nodes=3, last_call=20, node_id=args.node_id
-)
-run_elastic(rendezvous, train, state)
+run_elastic(BlockingRendezvous.from_env(), train, state)

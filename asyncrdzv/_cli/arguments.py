@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from asyncrdzv._cli.run import add_flags
 from asyncrdzv._runtime.text import redacted
 
 _EXIT_CODES = (
@@ -26,7 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     defaults = argparse.Namespace(url=os.environ.get("ASYNCRDZV_URL", ""), json=False, timeout=10)
     args = parser.parse_args(argv, defaults)
-    if args.command != "serve" and not args.url.strip():
+    if args.command not in ("serve", "run") and not args.url.strip():
         parser.error("say where etcd is: pass --url etcd://host:2379, or set ASYNCRDZV_URL")
     return args
 
@@ -41,7 +42,7 @@ def _parser() -> _Parser:
     )
     parser = _Parser(
         prog="asyncrdzv",
-        description="Look at and manage asyncrdzv's jobs.",
+        description="Start, look at and manage asyncrdzv's jobs.",
         epilog=_EXIT_CODES,
         parents=[shared],
         allow_abbrev=False,
@@ -57,6 +58,7 @@ def _parser() -> _Parser:
     job = _Parser(add_help=False, parents=[shared])
     job.add_argument("run_id", help="the job")
 
+    add_flags(command("run", "start a training script on this host, as torchrun does"))
     serve = command("serve", "run an etcd for a small cluster, and print its URL")
     serve.add_argument(
         "--host",

@@ -70,7 +70,7 @@ async def watch(args: Namespace) -> None:
 
 async def history(args: Namespace) -> None:
     found = await _job(args).history()
-    if not found.rounds:
+    if not (found.rounds or found.failed_checks):
         raise RendezvousError(
             f"there is no history of a job {args.run_id!r} at {parse_url(args.url)}; it begins "
             "with the first round, and is kept for a week after the last"

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from asyncrdzv._cli.arguments import parse
+from asyncrdzv._cli.run import run
 from asyncrdzv._cli.serve import serve
 from asyncrdzv._runtime.text import redacted
 from asyncrdzv.errors import ConfigError, EtcdConnectionError, OutcomeUnknownError, RendezvousError
@@ -17,6 +18,8 @@ REFUSED, BAD_INPUT, NO_ANSWER = 1, 2, 3
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     try:
+        if args.command == "run":
+            return run(args)
         if args.command == "serve":
             serve(args.host, args.port, args.data_dir)
         elif args.command == "metrics":

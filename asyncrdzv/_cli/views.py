@@ -80,7 +80,8 @@ def job(status: Status) -> RenderableType:
 
 def history(history: History) -> RenderableType:
     table = _table([name.upper() for name in past.COLUMNS], map(past.cells, history.rounds))
-    return Group(table, "", *map(Text, [*past.summary(history), *past.details(history)]))
+    above: list[RenderableType] = [table, ""] if history.rounds else []
+    return Group(*above, *map(Text, [*past.summary(history), *past.details(history)]))
 
 
 def _headline(status: Status) -> str:

@@ -3,6 +3,6 @@
 from asyncrdzv._job.history import History, PastRound
 from asyncrdzv._job.job import Job, list_jobs
 from asyncrdzv._job.status import Event, Status
-from asyncrdzv._protocol.history import Ending
+from asyncrdzv._protocol.history import Ending, FailedCheck
 
-__all__ = ["Ending", "Event", "History", "Job", "PastRound", "Status", "list_jobs"]
+__all__ = ["Ending", "Event", "FailedCheck", "History", "Job", "PastRound", "Status", "list_jobs"]

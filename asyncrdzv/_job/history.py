@@ -9,7 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 from attrs import evolve, field, frozen
 
 from asyncrdzv._etcd import Span, ops
-from asyncrdzv._protocol.history import Beginning, End, Ending, Training
+from asyncrdzv._protocol.history import (
+    Beginning,
+    End,
+    Ending,
+    FailedCheck,
+    Training,
+    load_failed_check,
+)
 from asyncrdzv._protocol.keys import HistoryKeys
 from asyncrdzv._protocol.records import DamagedError, decode
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
@@ -20,7 +27,7 @@ from asyncrdzv._runtime.time import Deadline
 
 T = TypeVar("T")
 
-_FAILURES = ("died", "hung", "unreachable", "error")
+_FAILURES = ("died", "hung", "unreachable", "error", "unhealthy")
 COLUMNS = ("round", "began", "lasted", "size", "commit", "lost", "why it ended")
 
 
@@ -64,13 +71,15 @@ class History:
         rounds: Oldest first.
         training_share: The part of those rounds' time that was not lost, from 0 to 1.
         failing_hosts: For each host, most first, the rounds that ended because a node there died,
-            hung, was unreachable or raised an error.
+            hung, was unreachable, raised an error or failed its health check.
+        failed_checks: Each host's latest failed health check, oldest first.
     """
 
     run_id: str
     rounds: tuple[PastRound, ...]
     training_share: float | None
     failing_hosts: Mapping[str, int] = field(hash=False)
+    failed_checks: tuple[FailedCheck, ...] = ()
 
     def _repr_html_(self) -> str:
         table = html_table(f"Job {self.run_id}: history", COLUMNS, map(cells, self.rounds))
@@ -109,6 +118,10 @@ def details(history: History) -> Iterator[str]:
         for ending in (each for each in past.endings if each.detail):
             yield from ("", f"round {past.round}: {printable(str(ending))}:")
             yield from (f"  {printable(line)}" for line in ending.detail.splitlines())
+    for check in history.failed_checks:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(check.at))
+        yield from ("", f"{when}: {printable(check.host)} failed its health check, and stayed out:")
+        yield from (f"  {printable(line)}" for line in check.detail.splitlines())
 
 
 def duration(seconds: float) -> str:
@@ -142,7 +155,16 @@ async def read_history(job: JobHandle, deadline: Deadline) -> History:
         rounds=rounds,
         training_share=_share(rounds, slots, live_token),
         failing_hosts=dict(hosts.most_common()),
+        failed_checks=tuple(sorted(_failed_checks(job.history_keys, listed), key=lambda c: c.at)),
     )
+
+
+def _failed_checks(keys: HistoryKeys, listed: Listed) -> Iterator[FailedCheck]:
+    for kv in (kv for key, kv in listed.items() if key.startswith(keys.failed_checks)):
+        try:
+            yield decode(load_failed_check, kv.key, kv.value)
+        except DamagedError as error:
+            log.warning("skipping a key: %s", error)
 
 
 def _slots(keys: HistoryKeys, listed: Listed) -> Iterator[_Slot]:

@@ -60,7 +60,7 @@ class Job(Facade[JobHandle]):
     async def drain(self, node_id: str) -> None:
         """Have a node leave as on a SIGTERM. This returns at once, and `events` shows it go.
 
-        Only `run_elastic` and torchrun's agents can be drained.
+        Only `run_elastic`, torchrun's agents and launchers can be drained.
         """
         node_id = checked_id("node_id", node_id)
         await bridge.call(operations.drain(self._handle, node_id, Deadline(self._timeout)))

@@ -26,8 +26,9 @@ async def drain(job: JobHandle, node_id: str, deadline: Deadline) -> None:
         holder = _holder(job, await _live_run(job, deadline), node_id)
         if not decode(Member.load, holder.key, holder.value).drains:
             raise RendezvousError(
-                f"node {node_id!r} of {job} cannot be drained, since only run_elastic and torchrun "
-                "listen for that, from this release on; signal its process, or evict it"
+                f"node {node_id!r} of {job} cannot be drained, since only run_elastic, torchrun "
+                "and `asyncrdzv run` listen for that, from this release on; signal its process, or "
+                "evict it"
             )
         request = ops.put(job.keys.drain(holder.lease), b"{}", holder.lease)
         with contextlib.suppress(LeaseGoneError):

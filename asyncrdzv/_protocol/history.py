@@ -41,9 +41,9 @@ class Ending:
 
     Attributes:
         reason: What happened to the node: `"died"`, `"hung"`, `"unreachable"`, `"preempted"`,
-            `"drained"`, `"evicted"`, `"arrived"`, `"error"` (it raised one), `"left"`, or
-            `"rejoined"` (it asked for a new round, as after a collective's timeout). Or
-            `"finished"`, for the whole run. Later releases may add more.
+            `"drained"`, `"evicted"`, `"arrived"`, `"error"` (it raised one), `"unhealthy"` (it
+            failed a health check), `"left"`, or `"rejoined"` (it asked for a new round, as after a
+            collective's timeout). Or `"finished"`, for the whole run. Later releases may add more.
         node_id: The node's name, or empty.
         host: Its host's name, or empty.
         detail: The error, where it hung, or whom it could not reach.
@@ -57,11 +57,30 @@ class Ending:
     def __str__(self) -> str:
         if self.reason == "finished":
             return "the run finished"
-        verbs = {"error": "raised an error"}
+        verbs = {"error": "raised an error", "unhealthy": "failed its health check"}
         passive = self.reason in ("unreachable", "preempted", "drained", "evicted")
         host = self.host if self.host.isprintable() else repr(self.host)
         what = verbs.get(self.reason, f"was {self.reason}" if passive else self.reason)
         return f"{self.node_id!r}{host and f' on {host}'} {what}"
+
+
+@frozen
+class FailedCheck(_Flat):
+    """A host that has failed its launcher's health check, and so has stayed out.
+
+    Attributes:
+        at: When, as from `time.time()`.
+        host: The host's name.
+        detail: How the check ended, and the end of its output.
+    """
+
+    at: float
+    host: str
+    detail: str
+
+
+def load_failed_check(fields: Any) -> FailedCheck:
+    return FailedCheck(float(fields["at"]), str(fields["host"]), str(fields["detail"]))
 
 
 def _load_ending(fields: Any) -> Ending:

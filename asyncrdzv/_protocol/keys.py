@@ -1,6 +1,7 @@
 """The names of keys in etcd."""
 
 import re
+import zlib
 from urllib.parse import unquote
 
 from asyncrdzv.errors import ConfigError
@@ -113,6 +114,11 @@ class HistoryKeys:
         self.root = f"{prefix}/history/v1/".encode() + escape_id(run_id) + b"/"
         #: Written with each round, so its version counts them.
         self.count = self.root + b"count"
+        self.failed_checks = self.root + b"checks/"
+
+    def failed_check(self, host: str) -> bytes:
+        """Hosts share `SLOTS` keys, so that there is a bound however many come and go."""
+        return self.failed_checks + b"%03d" % (zlib.crc32(host.encode()) % self.SLOTS)
 
     def part(self, slot: int, part: str) -> bytes:
         return self.root + b"%03d/%s" % (slot, part.encode())

@@ -1,9 +1,11 @@
 """The rendezvous without `await`."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Self
 
+from asyncrdzv._rendezvous import environment
 from asyncrdzv._rendezvous.handles import NodeHandle, RoundHandle
 from asyncrdzv._rendezvous.membership import Membership, RoundFacts
 from asyncrdzv._rendezvous.rendezvous import Rendezvous
@@ -44,6 +46,11 @@ class BlockingRendezvous(Facade[NodeHandle]):
     @_arguments_of(Rendezvous)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._handle = handle_of(Rendezvous(*args, **kwargs))
+
+    @classmethod
+    def from_env(cls, **overrides: Any) -> Self:
+        """As `Rendezvous.from_env`."""
+        return environment.build(cls, os.environ, overrides)
 
     @property
     def run_id(self) -> str:

@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterator
 
 import anyio
 
-from asyncrdzv._protocol.history import MOST_DETAIL, Training
+from asyncrdzv._protocol.history import Training
 from asyncrdzv._protocol.records import RosterEntry, State, advances
 from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.gather import Gathers
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.node import HASTY, PATIENT, LocalNode, MasterAddress
 from asyncrdzv._rendezvous.node.connectivity import Connectivity
+from asyncrdzv._rendezvous.node.pulse import Pulse, PulseSender
 from asyncrdzv._rendezvous.reach import Route
 from asyncrdzv._rendezvous.reports import Change, Node, change_of
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._rendezvous.stalls import Watchdog, Whereabouts
 from asyncrdzv._runtime import Work, bridge
-from asyncrdzv._runtime.text import redacted
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store import StoreHandle
 from asyncrdzv._store.session import Session
@@ -72,11 +72,14 @@ class NodeHandle:
         with contextlib.suppress(RendezvousError):  # A bug of ours, which has been logged.
             await self._node.leave(in_good_order, HASTY, Deadline(_INTERRUPTED_SECONDS))
 
-    def say_error(self, text: str) -> None:
+    def say_error(self, text: str, reason: str = "error") -> None:
         """Give the history an error as the reason for the node's next leave or rejoin."""
-        if password := self.job.url.cluster.password:
-            text = text.replace(password, "***")
-        self.farewell.say("error", redacted(text[: 2 * MOST_DETAIL]))
+        self.farewell.say(reason, self.job.without_passwords(text))
+
+    def send_pulse_to(self, path: str, url: str) -> None:
+        """Keep the launcher that listens at `path` informed. Call this before `join`."""
+        first = Pulse(url=url, run_id=self.job.run_id, node_id=self.config.node_id)
+        self._node.pulse = PulseSender(path, first, self.farewell)
 
     def exit(self, error: BaseException | None) -> Work[None]:
         """Leave at the end of a `with` block, which `error` has ended. Await the result."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
@@ -17,10 +18,11 @@ from asyncrdzv._etcd import (
     revoke,
 )
 from asyncrdzv._etcd.ops import Compare, Op
-from asyncrdzv._protocol.history import LastWords, Origin
+from asyncrdzv._protocol.history import MOST_DETAIL, FailedCheck, LastWords, Origin
 from asyncrdzv._protocol.keys import HistoryKeys, JobKeys, checked_id
 from asyncrdzv._protocol.records import Departure, How, Member, Ousted, encode
 from asyncrdzv._runtime import log
+from asyncrdzv._runtime.text import redacted
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import JobFinishedError, RendezvousError
 
@@ -144,6 +146,23 @@ class JobHandle:
             await self.connection.txn([its_slot], [note], deadline=deadline)
         except RendezvousError as error:
             log.debug("%s: could not add to its history: %s", self, error)
+
+    async def note_failed_check(self, host: str, detail: str, deadline: Deadline) -> None:
+        """Tell the history, which keeps each host's latest. A failure costs only that note."""
+        words = LastWords.of("unhealthy", self.without_passwords(detail))
+        record = FailedCheck(time.time(), host, words.detail)
+        note = put(self.history_keys.failed_check(host), record, self.history_lease.id)
+        try:
+            await self.history_lease.grant(self.connection, deadline)
+            await self.connection.txn((), [note], deadline=deadline)
+        except RendezvousError as error:
+            log.warning("%s: could not add the failed check to its history: %s", self, error)
+
+    def without_passwords(self, text: str) -> str:
+        """The start of `text`, fit for the history."""
+        if password := self.url.cluster.password:
+            text = text.replace(password, "***")
+        return redacted(text[: 2 * MOST_DETAIL])
 
     async def finish(
         self, run: KeyValue, only_if: Sequence[Compare], linger: float, deadline: Deadline

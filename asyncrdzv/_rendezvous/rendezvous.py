@@ -1,13 +1,14 @@
 """`Rendezvous`: one node's place in one job."""
 
 import asyncio
+import os
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import anyio
 
 from asyncrdzv._etcd import parse_url
-from asyncrdzv._rendezvous import config
+from asyncrdzv._rendezvous import config, environment
 from asyncrdzv._rendezvous.handles import NodeHandle
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.membership import Membership
@@ -87,6 +88,18 @@ class Rendezvous(Facade[NodeHandle]):
                 unreachable_timeout=config.checked_silence(unreachable_timeout, lifeline),
             ),
         )
+
+    @classmethod
+    def from_env(cls, **overrides: Any) -> Self:
+        """A node with the settings that `asyncrdzv run --in-process` has put in the environment.
+
+        Args:
+            **overrides: Arguments of the constructor, which win over those settings.
+
+        Raises:
+            ConfigError: Names the variables that are missing.
+        """
+        return environment.build(cls, os.environ, overrides)
 
     @property
     def run_id(self) -> str:

@@ -1,8 +1,10 @@
 """A training process that writes down when it reaches each stage.
 
-`worker.py LOG NODE` runs under torchrun, and `worker.py LOG NODE URL RUN_ID` under run_elastic.
+`worker.py LOG NODE` is a plain DDP script with a checkpoint, for torchrun or `asyncrdzv run`.
+`worker.py LOG NODE URL RUN_ID` uses run_elastic.
 """
 
+import itertools
 import json
 import os
 import sys
@@ -44,15 +46,24 @@ def main(log, node, url=None, run_id=None):
     optimizer = torch.optim.Adam(model.parameters())  # This imports torch._dynamo, which is slow.
     note(log, node, "imported")
 
+    checkpoint = f"{log}.checkpoint"
+
+    def save():
+        partial = f"{checkpoint}.{os.getpid()}"
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, partial)
+        os.replace(partial, checkpoint)
+
     def train(membership=None, state=None):
         wrapped = DistributedDataParallel(model, init_sync=state is None)
         step(wrapped, optimizer)
         restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
         place = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
-        note(log, node, "stepped", restarts=restarts, **place)
-        while True:
+        note(log, node, "stepped", restarts=restarts, pid=os.getpid(), **place)
+        for done in itertools.count():
             if state:
                 state.commit()
+            elif done % 20 == 0 and dist.get_rank() == 0:
+                save()
             time.sleep(STEP_SECONDS)
             step(wrapped, optimizer)
 
@@ -65,6 +76,10 @@ def main(log, node, url=None, run_id=None):
         run_elastic(rendezvous, train, ElasticState(model=model, optimizer=optimizer))
     else:
         dist.init_process_group("gloo")
+        if os.path.exists(checkpoint):
+            saved = torch.load(checkpoint)
+            model.load_state_dict(saved["model"])
+            optimizer.load_state_dict(saved["optimizer"])
         train()
 
 

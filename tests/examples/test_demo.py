@@ -12,17 +12,17 @@ def demo(*arguments):
     return subprocess.run([sys.executable, DEMO, *arguments], capture_output=True, text=True)
 
 
-def test_the_loss_falls_through_a_crash_and_an_arrival():
+def test_the_loss_falls_through_a_crash_a_replacement_and_a_lost_host():
     done = demo()
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Traceback" not in done.stdout + done.stderr
-    acts = re.split(r"\*\*\* (?:killing|d has joined)", done.stdout)
+    acts = re.split(r"\*\*\* killing", done.stdout)
     losses = [
         [float(loss) for loss in re.findall(r"step +\d+  loss (\d+\.\d+)", act)] for act in acts
     ]
     assert losses[0][0] > losses[0][-1] > losses[1][-1] > losses[2][-1]
-    assert int(re.search(r"rank 0 of 2, from step (\d+)", acts[1])[1]) >= 199
-    assert int(re.search(r" d +round \d+: rank 2 of 3, from step (\d+)", acts[1])[1]) >= 300
+    assert int(re.search(r"rank 2 of 3, from step (\d+)", acts[1])[1]) >= 199
+    assert int(re.search(r"rank 0 of 2, from step (\d+)", acts[1])[1]) >= 299
 
 
 @pytest.mark.parametrize(

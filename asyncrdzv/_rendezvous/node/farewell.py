@@ -11,8 +11,10 @@ class Farewell:
 
     def __init__(self) -> None:
         self._words: LastWords | None = None
+        #: An operator has asked the node to go.
+        self.drained = False
         #: What makes the program leave as on a preemption. An adapter sets it before `join`.
-        self.on_drain: Callable[[], None] | None = None
+        self.on_drain: Callable[[], object] | None = None
 
     def say(self, reason: str, detail: str = "") -> None:
         """Give the history the reason for the node's next leave or rejoin. The first one stands."""
@@ -28,5 +30,6 @@ class Farewell:
     def drain(self, node: object) -> None:
         if self.on_drain:
             log.warning("%s leaves, because an operator drains it", node)
+            self.drained = True
             self.say("drained")
             self.on_drain()

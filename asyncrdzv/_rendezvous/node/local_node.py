@@ -13,6 +13,7 @@ from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.node.admission import PastRegistration
 from asyncrdzv._rendezvous.node.connectivity import Connectivity
 from asyncrdzv._rendezvous.node.farewell import Farewell
+from asyncrdzv._rendezvous.node.pulse import PulseSender
 from asyncrdzv._rendezvous.node.registration import MasterAddress, Registration
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import Tasks, Work, bridge, log
@@ -56,6 +57,8 @@ class LocalNode:
         #: The requests that end a registration. They go on if their caller is interrupted.
         self._goodbyes = Tasks(bridge.tasks)
         self.farewell = Farewell()
+        #: If a launcher listens for it.
+        self.pulse: PulseSender | None = None
         self.connectivity = Connectivity(job, config, self.farewell, self._feed)
 
     async def join(self, master: MasterAddress | None) -> RoundState:
@@ -134,6 +137,9 @@ class LocalNode:
             self._past = None
             self.connectivity.close()
             self.farewell.take(leaving=True)
+        if self.pulse and (latest := self._registration):
+            rank = latest.round.rank if latest.round else None
+            self.pulse.note(self.phase, rank, ousted=latest.straggled)
         self._phase_changed.notify()
 
     def _carry_out(self, action: Action, in_good_order: bool, patience: float) -> None:

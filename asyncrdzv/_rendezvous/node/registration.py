@@ -89,6 +89,11 @@ class Registration:
         self.round: RoundState | None = None
         self.saw_finish = False
 
+    @property
+    def straggled(self) -> bool:
+        """Whether it was removed for keeping the others waiting."""
+        return self._control.straggled
+
     # What the node asks for
 
     def begin(

@@ -24,9 +24,6 @@ from torch.distributed.elastic.agent.server import (
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
-#: The last agent to reach torch's exit barrier sets this key.
-EXIT_BARRIER_KEY = "torchelastic/agent/terminal_state/last_member"
-
 
 class Agent:
     """The agent that drives a handler."""
@@ -59,18 +56,18 @@ class Agent:
         workers = self._assign(store, rank, world_size, self.spec)
         self._agent._assign_worker_ranks = lambda *_, **__: workers
 
-    def watch_workers(self, is_excused: Callable[[str], bool]) -> None:
+    def watch_workers(self, is_excused: Callable[[str, int], bool]) -> None:
         """Report failed workers as healthy if `is_excused`, which implies a changed round.
 
         The agent then asks for `num_nodes_waiting()`, and restarts them for free. `is_excused` is
-        told how the first of them has failed.
+        told how the first of them has failed, and its exit code.
         """
         monitor = self._agent._monitor_workers
 
         def monitor_workers(worker_group: WorkerGroup) -> RunResult:
             result = monitor(worker_group)
             self.succeeded = result.state == WorkerState.SUCCEEDED
-            if result.state == WorkerState.FAILED and is_excused(_first_failure(result)):
+            if result.state == WorkerState.FAILED and is_excused(*_first_failure(result)):
                 return RunResult(state=WorkerState.HEALTHY)
             return result
 
@@ -90,12 +87,11 @@ class Agent:
         self._agent._shutdown = shutdown  # type: ignore[method-assign]
 
 
-def _first_failure(result: RunResult) -> str:
+def _first_failure(result: RunResult) -> tuple[str, int]:
     if not result.failures:
-        return "its workers failed"
+        return "its workers failed", 1
     rank, failure = min(result.failures.items(), key=lambda each: each[1].timestamp)
     # A script with torch's `record` decorator leaves its error there.
     said = failure.message.get("message") if isinstance(failure.message, dict) else None
-    return f"the worker of rank {rank} exited with {failure.exitcode}" + (
-        f": {said}" if said else ""
-    )
+    text = f"the worker of rank {rank} exited with {failure.exitcode}"
+    return f"{text}: {said}" if said else text, failure.exitcode

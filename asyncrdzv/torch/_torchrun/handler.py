@@ -1,47 +1,40 @@
 """The `RendezvousHandler` behind `torchrun --rdzv-backend asyncrdzv`."""
 
-import asyncio
 import atexit
-import contextlib
 import logging
 import os
 import signal
 import socket
+import threading
+from types import FrameType
 
 from torch.distributed import TCPStore
+from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousConnectionError,
     RendezvousHandler,
     RendezvousInfo,
     RendezvousParameters,
+    RendezvousStoreInfo,
     RendezvousTimeoutError,
 )
 
-from asyncrdzv._etcd import FullError, connect, parse_url
+from asyncrdzv._agent import ending, master, restart_policy
+from asyncrdzv._agent.conf import check_private_etcd, read_conf, warn_of_no_id
+from asyncrdzv._etcd import connect, parse_url
 from asyncrdzv._local import LocalEtcd
-from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous, MasterAddress
-from asyncrdzv._runtime import bridge, facade_over, handle_of, log
-from asyncrdzv._store import Store
-from asyncrdzv.errors import (
-    ConfigError,
-    EtcdConnectionError,
-    EvictedError,
-    JobFinishedError,
-    JoinTimeoutError,
-    OutcomeUnknownError,
-    RendezvousError,
-    StaleRoundError,
-    StoreTimeoutError,
+from asyncrdzv._rendezvous import (
+    BlockingMembership,
+    BlockingRendezvous,
+    MasterAddress,
+    Membership,
 )
+from asyncrdzv._runtime import bridge, handle_of, log
+from asyncrdzv.errors import EtcdConnectionError, EvictedError, JobFinishedError, JoinTimeoutError
 from asyncrdzv.torch._c10d.interface import gloo_interface
 from asyncrdzv.torch._c10d.store import EtcdStore
-from asyncrdzv.torch._torchrun import master, restart_policy
-from asyncrdzv.torch._torchrun.agent import EXIT_BARRIER_KEY, Agent
-from asyncrdzv.torch._torchrun.conf import read_conf
-
-#: How long a signalled agent tries to reach etcd.
-_SIGNALLED_SECONDS = 2.0
+from asyncrdzv.torch._torchrun.agent import Agent
 
 
 class Handler(RendezvousHandler):
@@ -52,7 +45,7 @@ class Handler(RendezvousHandler):
         self._conf = conf = read_conf(parameters.endpoint or "", parameters.config)
         self._etcd: LocalEtcd | None = None
         self._agent: Agent | None = None
-        self._membership: BlockingMembership | None = None
+        self._membership: Membership | None = None
         self._server: TCPStore | None = None
         self._closed = False
 
@@ -70,14 +63,10 @@ class Handler(RendezvousHandler):
             self._stop_etcd()
             raise
         if parameters.run_id == "none" and not self._etcd:
-            log.warning(
-                "no --rdzv-id was given, so this node will join any other job on %s that has none; "
-                "give each job its own id",
-                self._url,
-            )
+            warn_of_no_id(self._url)
         bridge.block(connect(self._url.cluster).warm_up())
         # After a signal, torchrun exits without calling shutdown().
-        atexit.register(self._close, min(conf.close_timeout, _SIGNALLED_SECONDS))
+        atexit.register(self._close, signalled=True)
 
     def get_backend(self) -> str:
         return "asyncrdzv"
@@ -94,26 +83,22 @@ class Handler(RendezvousHandler):
             self._meet_agent()
         while True:
             with master.reserve() as reserved:
-                self._membership = membership = self._join(reserved)
+                membership = self._join(reserved)
+                self._membership = Membership(handle_of(membership))
                 serves = membership.rank == 0 and master.is_shared()
-                self._server = master.serve(reserved) if serves else None
+                self._server = _serve(reserved) if serves else None
             try:
                 return self._set_up(membership)
-            except (
-                StaleRoundError,
-                StoreTimeoutError,
-                OutcomeUnknownError,
-                EtcdConnectionError,
-                FullError,
-            ) as error:
+            except master.SETBACKS as error:
                 log.warning("round %d ended before workers started: %s", membership.round, error)
 
     def num_nodes_waiting(self) -> int:
         """1 after an arrival, and a loss too: that is the agent's only cue for a free restart."""
-        return int(self._membership is not None and restart_policy.must_regroup(self._membership))
+        membership = self._membership
+        return int(bool(membership and bridge.drive(restart_policy.must_regroup(membership))))
 
     def is_closed(self) -> bool:
-        change = self._membership and self._membership.changed(0)
+        change = self._membership and bridge.drive(self._membership.changed(0))
         return self._closed or bool(change and change.reason == "finished")
 
     def set_closed(self) -> None:
@@ -122,14 +107,10 @@ class Handler(RendezvousHandler):
 
     def shutdown(self) -> bool:
         """Leave the job. It is finished only if every agent has passed the exit barrier."""
-        return self._close(self._conf.close_timeout)
+        return self._close(signalled=False)
 
     def _start_etcd(self) -> str:
-        if self._parameters.max_nodes > 1:
-            raise ConfigError(
-                f"a job of up to {self._parameters.max_nodes} nodes needs an etcd that all of them "
-                "reach; give --rdzv-endpoint HOST:PORT (`asyncrdzv serve` starts one)"
-            )
+        check_private_etcd(self._parameters.max_nodes)
         self._etcd = LocalEtcd()
         self._etcd.start()
         return self._etcd.url
@@ -143,25 +124,27 @@ class Handler(RendezvousHandler):
         if agent is None:
             return
         _follow_torchrun_log_level()
-        low, high = self._parameters.min_nodes, self._parameters.max_nodes
         agent.watch_workers(self._is_excused)
         agent.watch_signals(self._announce_stop)
         handle_of(self._rendezvous).farewell.on_drain = lambda: os.kill(os.getpid(), signal.SIGTERM)
-        if low < high and agent.spec.max_restarts == 0:
-            log.warning(
-                "this job is elastic, but --max-restarts is 0: this node will regroup when others "
-                "come or go, but will exit at the first failure of its own workers; raise "
-                "--max-restarts to have them restarted"
-            )
-
-    def _is_excused(self, failure: str) -> bool:
-        node = handle_of(self._rendezvous)
-        config = node.config
-        least_nodes = config.settings.min_nodes + config.settings.node_unit
-        grace = restart_policy.GRACE_SECONDS + (
-            config.lease_ttl if config.lifeline_port is None else 0
+        restart_policy.warn_of_no_restarts(
+            handle_of(self._rendezvous).config, agent.spec.max_restarts
         )
-        if self._membership and restart_policy.is_excused(self._membership, least_nodes, grace):
+        # torchrun listens only once workers have started, and until then a container's first
+        # process would ignore the signal.
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._stop_early)
+
+    def _stop_early(self, number: int, frame: FrameType | None) -> None:
+        handle_of(self._rendezvous).farewell.say("preempted")
+        raise SignalException(f"Process {os.getpid()} got signal: {number}", signal.Signals(number))
+
+    def _is_excused(self, failure: str, status: int) -> bool:
+        node, own_fault = handle_of(self._rendezvous), restart_policy.is_own_fault(status)
+        if self._membership and bridge.block(
+            restart_policy.judge(self._membership, node.config, own_fault)
+        ):
             return True
         node.say_error(failure)
         return False
@@ -169,7 +152,7 @@ class Handler(RendezvousHandler):
     def _announce_stop(self) -> None:
         handle_of(self._rendezvous).farewell.say("preempted")
         if self._membership:
-            restart_policy.announce_stop(self._membership)
+            bridge.block(restart_policy.announce_stop(self._membership))
 
     def _join(self, reserved: socket.socket) -> BlockingMembership:
         address = MasterAddress(self._parameters.local_addr, reserved.getsockname()[1])
@@ -196,38 +179,38 @@ class Handler(RendezvousHandler):
         if self._agent:
             # Once we return, an error from the store would end the agent. A node that is
             # interrupted in join() leaves cleanly, which ends a barrier but no wait for a key.
-            route = gloo_interface.choose(round, "asyncrdzv/joined", round.store.deadline())
+            route = gloo_interface.choose(round, master.JOINED, round.store.deadline())
             address = master.reachable(address, route)
             self._agent.assign_ranks(store, membership.rank, membership.world_size)
-        return RendezvousInfo(store, membership.rank, membership.world_size, address)
+        place = membership.rank, membership.world_size
+        return RendezvousInfo(store, *place, RendezvousStoreInfo(*address))
 
-    def _close(self, patience: float) -> bool:
+    def _close(self, *, signalled: bool) -> bool:
         atexit.unregister(self._close)
+        node, succeeded = handle_of(self._rendezvous), bool(self._agent and self._agent.succeeded)
+        done = self._membership if succeeded or not self._agent else None
         try:
-            bridge.block(self._leave(patience))
-        except (RendezvousError, TimeoutError):
-            log.warning("could not tell etcd that this node has left; its lease will run out")
-            self._rendezvous.__exit__(RendezvousError, RendezvousError(), None)
-            return False
+            finished = bridge.block(
+                ending.leave(node, done, self._conf, succeeded=succeeded, signalled=signalled)
+            )
         finally:
             self._membership = self._server = None
             gloo_interface.forget()
             self._stop_etcd()
-        return True
+        self._closed |= bool(finished)
+        return finished is not None
 
-    async def _leave(self, patience: float) -> None:
-        node, membership = handle_of(self._rendezvous), self._membership
-        # Workers that have succeeded are missed by nobody, even if the exit barrier timed out.
-        clean = bool(self._agent and self._agent.succeeded)
-        async with asyncio.timeout(patience):
-            if membership and (clean or not self._agent):
-                store = facade_over(Store, handle_of(membership).store)
-                with contextlib.suppress(StaleRoundError):
-                    # The agent hides the barrier's errors, so ask the store whether it completed.
-                    if await store.check([EXIT_BARRIER_KEY]):
-                        await node.finish(self._conf.linger)
-                        self._closed = clean = True
-            await node.leave(in_good_order=clean, patience=patience)
+
+def _serve(reserved: socket.socket) -> TCPStore:
+    """An empty TCPStore, which takes the socket over and lives as long as the result."""
+    port = reserved.getsockname()[1]
+    return TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=reserved.detach(),
+    )
 
 
 def _follow_torchrun_log_level() -> None:

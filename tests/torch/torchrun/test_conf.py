@@ -3,8 +3,8 @@ from datetime import timedelta
 import pytest
 
 from asyncrdzv import ConfigError
+from asyncrdzv._agent.conf import read_conf
 from asyncrdzv._etcd import parse_url
-from asyncrdzv.torch._torchrun.conf import read_conf
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from torch.distributed.elastic.rendezvous import RendezvousClosedError, Rendezvo
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 import asyncrdzv
-from asyncrdzv.torch._torchrun import master, restart_policy
+from asyncrdzv._agent import master, restart_policy
+from asyncrdzv._runtime import bridge, handle_of
 from tests.support import counting
 from tests.torch.zygote import eventually
 
@@ -124,6 +125,11 @@ def test_a_master_on_etcds_machine_is_found_at_etcds_address(published, own, etc
     assert (found.master_addr, found.master_port) == (expected, 7)
 
 
+def is_excused(membership, *settings):
+    view = asyncrdzv.Membership(handle_of(membership))
+    return bridge.block(restart_policy.is_excused(view, *settings))
+
+
 class TestBlame:
     @pytest.fixture
     def nodes(self, url, pool, monkeypatch):
@@ -138,9 +144,7 @@ class TestBlame:
         self, nodes, pool, least_nodes
     ):
         *survivors, (lost, view) = nodes
-        verdicts = [
-            pool.submit(restart_policy.is_excused, each, least_nodes, 120) for _, each in survivors
-        ]
+        verdicts = [pool.submit(is_excused, each, least_nodes, 120) for _, each in survivors]
         view.store.wait([restart_policy._FIRST])
 
         lost.__exit__(RuntimeError, RuntimeError(), None)
@@ -152,10 +156,8 @@ class TestBlame:
         self, nodes, pool, least_nodes, excused
     ):
         (culprit, first), *others = nodes
-        assert not restart_policy.is_excused(first, least_nodes, 0)
-        verdicts = [
-            pool.submit(restart_policy.is_excused, each, least_nodes, 0) for _, each in others
-        ]
+        assert not is_excused(first, least_nodes, 0)
+        verdicts = [pool.submit(is_excused, each, least_nodes, 0) for _, each in others]
 
         culprit.__exit__(RuntimeError, RuntimeError(), None)
 

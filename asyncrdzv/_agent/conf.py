@@ -9,7 +9,9 @@ from urllib.parse import parse_qsl, quote, urlencode
 
 import attrs
 
+from asyncrdzv._etcd import Url
 from asyncrdzv._rendezvous.config import LEAST_TTL
+from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 
 
@@ -111,6 +113,22 @@ def read_conf(endpoint: str, config: Mapping[str, object]) -> Conf:
     )
     linger, close_timeout = values.pop("linger", 0.0), values.pop("close_timeout", 30.0)
     return Conf(url, values, linger, close_timeout)
+
+
+def check_private_etcd(max_nodes: int) -> None:
+    if max_nodes > 1:
+        raise ConfigError(
+            f"a job of up to {max_nodes} nodes needs an etcd that all of them reach; give "
+            "--rdzv-endpoint HOST:PORT (`asyncrdzv serve` starts one)"
+        )
+
+
+def warn_of_no_id(url: Url) -> None:
+    log.warning(
+        "no --rdzv-id was given, so this node will join any other job on %s that has none; "
+        "give each job its own id",
+        url,
+    )
 
 
 def _read_values(config: Mapping[str, object]) -> dict[str, Any]:

@@ -6,15 +6,32 @@ ask for it, and no other program can take it meanwhile.
 
 import os
 import socket
+from typing import NamedTuple
 
-from torch.distributed import TCPStore
-from torch.distributed.elastic.rendezvous import RendezvousStoreInfo
-
+from asyncrdzv._etcd import FullError
 from asyncrdzv._rendezvous.interfaces import is_loopback
 from asyncrdzv._rendezvous.reach import Route
-from asyncrdzv.errors import ConfigError
+from asyncrdzv.errors import (
+    ConfigError,
+    EtcdConnectionError,
+    OutcomeUnknownError,
+    StaleRoundError,
+    StoreTimeoutError,
+)
+
+#: The barrier at which a round's agents test their connections.
+JOINED = "asyncrdzv/joined"
+#: The errors before a round's workers have started, after which an agent joins again.
+SETBACKS = (StaleRoundError, StoreTimeoutError, OutcomeUnknownError, EtcdConnectionError, FullError)
 
 _DUAL_STACK = socket.has_dualstack_ipv6()
+
+
+class Address(NamedTuple):
+    """Where this node's workers find the store."""
+
+    master_addr: str
+    master_port: int
 
 
 def is_shared() -> bool:
@@ -28,32 +45,20 @@ def reserve() -> socket.socket:
     return socket.create_server(("", 0), family=family, dualstack_ipv6=_DUAL_STACK)
 
 
-def serve(reserved: socket.socket) -> TCPStore:
-    """An empty TCPStore, which takes the socket over and lives as long as the result."""
-    port = reserved.getsockname()[1]
-    return TCPStore(
-        "127.0.0.1",
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=reserved.detach(),
-    )
-
-
-def find(master: str, own_master: str, etcd_host: str) -> RendezvousStoreInfo:
+def find(master: str, own_master: str, etcd_host: str) -> Address:
     """How this node reaches `master`, which rank 0 has offered as this node has `own_master`."""
     if not master:
         raise ConfigError(
-            "rank 0 of this job is no torchrun agent; give torchrun an --rdzv-id of its own"
+            "rank 0 of this job is no torchrun agent or launcher; use an --rdzv-id of its own"
         )
     (address, _, port), own_address = master.rpartition(":"), own_master.rpartition(":")[0]
     # A node that reaches etcd over loopback is on etcd's machine, and knows no better address.
     if is_loopback(address) and not is_loopback(own_address) and not is_loopback(etcd_host):
         address = etcd_host
-    return RendezvousStoreInfo(address, int(port))
+    return Address(address, int(port))
 
 
-def reachable(master: RendezvousStoreInfo, route: Route) -> RendezvousStoreInfo:
+def reachable(master: Address, route: Route) -> Address:
     """The same store, on the network that reaches the peers if that is not etcd's."""
     address = (route.rank_zero or {}).get(master.master_addr, master.master_addr)
-    return RendezvousStoreInfo(address, master.master_port)
+    return Address(address, master.master_port)

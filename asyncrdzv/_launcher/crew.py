@@ -1,0 +1,155 @@
+"""This host's workers, and the standbys that will be the next ones."""
+
+import signal
+from collections.abc import Callable, Mapping
+
+import anyio
+from anyio.abc import TaskGroup
+
+from asyncrdzv._launcher.children import Children, how_it_ended
+from asyncrdzv._launcher.logs import Logs
+from asyncrdzv._launcher.options import Options
+from asyncrdzv._launcher.waiting import back_off, first_of
+from asyncrdzv._launcher.worker import Place, Standby, Worker, obstacle_to_standbys
+from asyncrdzv._runtime import log
+from asyncrdzv.errors import ConfigError
+
+#: How long new workers have the cores to themselves, before their successors begin to import.
+_HEAD_START = 2.0
+#: A standby that has lived for so long is no part of a series of deaths.
+_SETTLED = 60.0
+
+
+class Bench:
+    """Keeps one standby for one local rank."""
+
+    def __init__(self, place: Place, tasks: TaskGroup) -> None:
+        self._place = place
+        self._tasks = tasks
+        self._standby: Standby | None = None
+        self._keeping = anyio.CancelScope()
+
+    async def warm_up(self) -> None:
+        """Start the first, and wait for its imports."""
+        standby = self._waiting()
+        if problem := await first_of(standby.get_ready, standby.child.ended.wait):
+            raise ConfigError(f"a standby {problem}; check --preload, or give --no-standby")
+        self.keep_filled(after=0)
+
+    def take(self) -> Standby:
+        """The one that waits, however far it has come, or else a new one."""
+        self.rest()
+        standby, self._standby = self._waiting(), None
+        return standby
+
+    def keep_filled(self, after: float) -> None:
+        self.rest()
+        self._keeping = anyio.CancelScope()
+        self._tasks.start_soon(self._keep, self._keeping, after)
+
+    def rest(self) -> None:
+        """Start no more."""
+        self._keeping.cancel()
+
+    def dismiss(self) -> None:
+        self.rest()
+        if self._standby:
+            self._standby.child.signal(signal.SIGKILL)
+
+    async def _keep(self, scope: anyio.CancelScope, pause: float) -> None:
+        deaths = 0
+        with scope:
+            while True:
+                await anyio.sleep(pause)
+                began, child = anyio.current_time(), self._waiting().child
+                await child.ended.wait()
+                deaths = 1 if anyio.current_time() - began > _SETTLED else deaths + 1
+                pause = back_off(deaths)
+                log.warning("a standby %s, and is replaced", how_it_ended(child.poll() or 0))
+
+    def _waiting(self) -> Standby:
+        if self._standby is None or self._standby.child.poll() is not None:
+            self._standby = self._place.start_standby()
+            self._tasks.start_soon(self._close_after, self._standby)
+        return self._standby
+
+    @staticmethod
+    async def _close_after(standby: Standby) -> None:
+        await standby.child.ended.wait()
+        standby.close()
+
+
+class Crew:
+    """Has at most one worker for each local rank. Its tasks end once `dismiss` has returned."""
+
+    def __init__(
+        self,
+        options: Options,
+        size: int,
+        env: Callable[[int], Mapping[str, str]],
+        children: Children,
+        logs: Logs,
+        tasks: TaskGroup,
+        impatient: anyio.Event,
+    ) -> None:
+        """`env` gives the variables that are the same for all workers of a local rank.
+
+        Once `impatient` is set, workers that are stopped get no more time.
+        """
+        self._impatient = impatient
+        self._shutdown_timeout = options.shutdown_timeout
+        self._logs = logs
+        self._tasks = tasks
+        self._places = [Place(options, children, n, env(n)) for n in range(size)]
+        self._attempts = [0] * size
+        self._workers: dict[int, Worker] = {}
+        obstacle = obstacle_to_standbys(options)
+        if obstacle and options.preload:
+            raise ConfigError(f"--preload needs standbys, and there are none because {obstacle}")
+        if obstacle and options.standby and not options.no_python:
+            log.warning("there are no standbys, because %s", obstacle)
+        wanted = options.standby and not obstacle
+        self._benches = [Bench(place, tasks) for place in self._places] if wanted else []
+
+    async def warm_up(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            for bench in self._benches:
+                tasks.start_soon(bench.warm_up)
+
+    def start(self, local_rank: int, env: Mapping[str, str]) -> Worker:
+        logs = self._logs.of_worker(self._attempts[local_rank], local_rank, env.get("RANK", ""))
+        self._attempts[local_rank] += 1
+        env = {**env, "TORCHELASTIC_ERROR_FILE": str(logs.error_file)}
+        if self._benches:
+            standby = self._benches[local_rank].take()
+            standby.release(env, logs)
+            child = standby.child
+            self._benches[local_rank].keep_filled(after=_HEAD_START)
+        else:
+            child = self._places[local_rank].start_cold(env, logs)
+        self._tasks.start_soon(logs.tee, child.ended)
+        worker = self._workers[local_rank] = Worker(child, local_rank, logs)
+        return worker
+
+    async def stop(self, number: int = signal.SIGTERM) -> None:
+        """Signal the workers, and kill those that outlast `--shutdown-timeout`."""
+        children = [worker.child for worker in self._workers.values()]
+
+        async def all_ended() -> None:
+            for child in children:
+                await child.ended.wait()
+
+        for child in children:
+            child.signal(number)
+        with anyio.move_on_after(self._shutdown_timeout):
+            await first_of(all_ended, self._impatient.wait)
+        async with anyio.create_task_group() as tasks:
+            for child in (each for each in children if each.poll() is None):
+                log.warning("killing the worker with pid %d, which has not ended", child.pid)
+                tasks.start_soon(child.kill)
+
+    async def dismiss(self, number: int = signal.SIGTERM) -> None:
+        """End the standbys and the workers, for good."""
+        for bench in self._benches:
+            bench.dismiss()
+        await self.stop(number)

@@ -1,0 +1,78 @@
+"""What both modes work with."""
+
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from signal import Signals
+from typing import NoReturn
+
+import anyio
+from anyio.abc import TaskGroup
+from attrs import define, field
+
+from asyncrdzv._agent.conf import Conf
+from asyncrdzv._launcher.children import Children
+from asyncrdzv._launcher.crew import Crew
+from asyncrdzv._launcher.failure import HostFailedError
+from asyncrdzv._launcher.health import HealthCheck
+from asyncrdzv._launcher.logs import Logs
+from asyncrdzv._launcher.options import Options
+from asyncrdzv._rendezvous import JobHandle
+from asyncrdzv._runtime import bridge
+from asyncrdzv._runtime.time import Deadline
+
+_HISTORY_SECONDS = 10.0
+
+
+class StopRequest:
+    """The first signal that has asked the launcher to go."""
+
+    def __init__(self) -> None:
+        self.signal: Signals | None = None
+        self._made = anyio.Event()
+        #: Set by a second Ctrl-C.
+        self.insisted = anyio.Event()
+
+    def make(self, number: Signals) -> None:
+        if self.signal and number == Signals.SIGINT:
+            self.insisted.set()
+        self.signal = self.signal or number
+        self._made.set()
+
+    async def wait(self) -> None:
+        await self._made.wait()
+
+
+@define(kw_only=True)
+class Host:
+    """One launcher's settings and services."""
+
+    options: Options
+    conf: Conf
+    url: str = field(repr=False)
+    job: JobHandle
+    #: The number of workers.
+    size: int
+    #: A folder that only this user can enter, and that goes with the launcher.
+    scratch: Path
+    children: Children
+    health: HealthCheck
+    stop: StopRequest
+    #: The launcher waits for these before it exits.
+    tasks: TaskGroup
+
+    @property
+    def name(self) -> str:
+        return self.conf.options.get("host") or self.options.local_addr or socket.gethostname()
+
+    def crew(self, env: Callable[[int], Mapping[str, str]]) -> Crew:
+        logs = Logs(self.options, self.job.run_id, self.scratch)
+        return Crew(
+            self.options, self.size, env, self.children, logs, self.tasks, self.stop.insisted
+        )
+
+    async def stay_out(self, complaint: str, report: str = "") -> NoReturn:
+        """Tell the history of a failed health check, and give up."""
+        deadline = Deadline(_HISTORY_SECONDS)
+        await bridge.call(self.job.note_failed_check(self.name, complaint, deadline))
+        raise HostFailedError(f"this host stays out of {self.job}, because {complaint}", report)

@@ -1,0 +1,117 @@
+"""Sets the launcher up, runs one of its modes, and turns the outcome into an exit code."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import tempfile
+import uuid
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import anyio
+
+from asyncrdzv._agent.conf import check_private_etcd, read_conf, warn_of_no_id
+from asyncrdzv._etcd import parse_url
+from asyncrdzv._launcher.children import Children
+from asyncrdzv._launcher.devices import count_workers
+from asyncrdzv._launcher.failure import HostFailedError
+from asyncrdzv._launcher.health import HealthCheck
+from asyncrdzv._launcher.host import Host, StopRequest
+from asyncrdzv._launcher.in_process import InProcess
+from asyncrdzv._launcher.options import Options
+from asyncrdzv._launcher.restarting import Restarting
+from asyncrdzv._launcher.waiting import first_of
+from asyncrdzv._local import LocalEtcd
+from asyncrdzv._rendezvous import JobHandle
+from asyncrdzv._runtime import bridge, log
+from asyncrdzv._runtime.text import redacted
+from asyncrdzv.errors import ConfigError, RendezvousError
+
+FAILED, BAD_INPUT = 1, 2
+#: The path of a Unix socket may have about 100 bytes.
+_LONGEST_TEMP_PATH = 60
+
+
+def launch(options: Options) -> int:
+    _log_to_stderr()
+    status, last_words = 0, None
+    try:
+        status = anyio.run(_run, options)
+    except* (HostFailedError, RendezvousError) as errors:
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        status = BAD_INPUT if isinstance(error, ConfigError) else FAILED
+        last_words = redacted(str(error)) if isinstance(error, RendezvousError) else str(error)
+    bridge.stop()  # So that nothing is logged after the last words.
+    if last_words:
+        print(f"asyncrdzv: {last_words}", file=sys.stderr)
+    return status
+
+
+async def _run(options: Options) -> int:
+    stop = StopRequest()
+
+    async def listen(signals: AsyncIterator[signal.Signals]) -> None:
+        async for number in signals:
+            log.warning("got %s; stopping the workers, and leaving", number.name)
+            stop.make(number)
+
+    with anyio.open_signal_receiver(*options.signals) as signals:
+        await first_of(lambda: _run_mode(options, stop), lambda: listen(signals))
+    return 128 + stop.signal if stop.signal else 0
+
+
+async def _run_mode(options: Options, stop: StopRequest) -> None:
+    conf = read_conf(options.endpoint, {"timeout": 900, **options.conf})  # torchrun's default.
+    if not conf.url:
+        check_private_etcd(options.nnodes[1])
+    run_id = options.run_id or ("none" if conf.url else str(uuid.uuid4()))
+    size = await first_of(lambda: count_workers(options.nproc_per_node), stop.wait)
+    if size is None:
+        return
+    if size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        log.warning("each worker gets OMP_NUM_THREADS=1; set that variable to give them more")
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+    async with contextlib.AsyncExitStack() as stack:
+        url = conf.url or (await stack.enter_async_context(LocalEtcd())).url
+        job = JobHandle(parse_url(url), run_id)
+        if conf.url and run_id == "none":
+            warn_of_no_id(job.url)
+        near = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
+        scratch = Path(tempfile.mkdtemp(prefix="asyncrdzv-run-", dir=None if near else "/tmp"))
+        children = await stack.enter_async_context(Children.open(scratch))
+        tasks = await stack.enter_async_context(anyio.create_task_group())
+        host = Host(
+            options=options,
+            conf=conf,
+            url=url,
+            job=job,
+            size=size,
+            scratch=scratch,
+            children=children,
+            health=HealthCheck(options, children),
+            stop=stop,
+            tasks=tasks,
+        )
+        failure = None
+        try:
+            await (InProcess(host) if options.in_process else Restarting(host)).run()
+        except Exception as error:
+            failure = error  # It must not cancel the tasks that show the workers' last lines.
+        tasks.cancel_scope.deadline = anyio.current_time() + options.shutdown_timeout + 1
+    if failure:
+        raise failure
+
+
+def _log_to_stderr() -> None:
+    level = os.environ.get("LOGLEVEL", "").strip().upper() or "WARNING"
+    if level not in logging.getLevelNamesMapping():
+        raise ConfigError(f"LOGLEVEL must be DEBUG, INFO, WARNING or ERROR, not {level!r}")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(level)

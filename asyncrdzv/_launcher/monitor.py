@@ -1,0 +1,123 @@
+"""Follows one worker of `--in-process` by its node's pulse, and kills it if it hangs."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Self
+
+import anyio
+
+from asyncrdzv._etcd import ops
+from asyncrdzv._job import Job
+from asyncrdzv._launcher.waiting import first_of
+from asyncrdzv._launcher.worker import Worker
+from asyncrdzv._rendezvous.node.pulse import PULSE_SECONDS, Pulse
+from asyncrdzv._runtime import bridge, handle_of
+from asyncrdzv._runtime.time import Deadline
+from asyncrdzv.errors import RendezvousError
+
+#: After so many looks that find no new pulse, etcd is asked whether the node is in the job.
+_MOST_MISSED = 2
+#: A healthy node that was left out, as behind a bad network, is back in `join` within this time.
+_RETURN_SECONDS = 2.0
+#: How long a worker may take to exit after an uncaught error.
+_EXIT_SECONDS = 30.0
+_ASK_SECONDS = 5.0
+_MOST_BYTES = 1 << 16
+
+
+class Monitor:
+    """Never kills a worker that is in the job, or a silent one that may be all that it has left."""
+
+    def __init__(self, path: Path, on_drain: Callable[[], Awaitable[None]]) -> None:
+        self.path = path
+        self._on_drain = on_drain
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.bind(str(path))
+        self._socket.setblocking(False)
+        #: There is none before the script has called `from_env` and `join`.
+        self.latest: Pulse | None = None
+        self._heard = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
+        self.path.unlink(missing_ok=True)
+
+    async def watch(self, worker: Worker) -> str | None:
+        """Wait until the worker has ended. If it had to be killed, say why."""
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._socket, self._listen)
+        try:
+            why = await first_of(
+                worker.child.ended.wait,
+                self._wait_until_left_out,
+                self._wait_until_silent_and_out,
+                self._pass_on_drain,
+                lambda: _wait_until_stuck_in_exit(worker),
+            )
+        finally:
+            loop.remove_reader(self._socket)
+        await worker.child.kill()
+        self._listen()
+        worker.rank = self.latest.rank if self.latest else None
+        return why if isinstance(why, str) else None
+
+    def _listen(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self.latest = Pulse.load(self._socket.recv(_MOST_BYTES))
+                self._heard += 1
+
+    async def _pass_on_drain(self) -> None:
+        while not (self.latest and self.latest.drained):
+            await anyio.sleep(PULSE_SECONDS)
+        await self._on_drain()
+        await anyio.sleep_forever()
+
+    async def _wait_until_left_out(self) -> str:
+        """Its node knows that it is out, and its training thread does not come back."""
+        patience = Deadline(_RETURN_SECONDS)
+        while True:
+            await anyio.sleep(PULSE_SECONDS)
+            if not (self.latest and self.latest.left_out):
+                patience = Deadline(_RETURN_SECONDS)
+            elif patience.passed:
+                return "was left out as hung, and killed"
+
+    async def _wait_until_silent_and_out(self) -> str:
+        """It is stopped or holds the GIL, and the job has gone on without it."""
+        # Counted in sleeps and not by the clock, since this process may have been stopped too.
+        missed = 0
+        while True:
+            heard = self._heard
+            await anyio.sleep(2 * PULSE_SECONDS)
+            missed = missed + 1 if self._heard == heard else 0
+            if missed >= _MOST_MISSED and self.latest and self.latest.registered:
+                with contextlib.suppress(RendezvousError):
+                    if await _is_replaceable(self.latest) and self._heard == heard:
+                        return "stopped answering, was left out, and was killed"
+
+
+async def _is_replaceable(pulse: Pulse) -> bool:
+    """Whether the node is out of the job, and some node that has had a rank is still in it."""
+    job = Job(pulse.url, pulse.run_id, timeout=_ASK_SECONDS)
+    handle = handle_of(job)
+    own_key = ops.get(handle.keys.member(pulse.node_id), keys_only=True)
+    reply = await bridge.call(handle.connection.read(own_key, deadline=Deadline(_ASK_SECONDS)))
+    if reply.by_key():
+        return False
+    status = await job.status()
+    return pulse.rank is None or bool(status.nodes)
+
+
+async def _wait_until_stuck_in_exit(worker: Worker) -> str:
+    """A thread that waits for a dead peer can keep a crashed process alive for ever."""
+    while not worker.logs.error_file.exists():
+        await anyio.sleep(1)
+    await anyio.sleep(_EXIT_SECONDS)
+    return "raised an error, did not exit, and was killed"

@@ -1,0 +1,82 @@
+"""What a node tells the launcher that has started its process, several times a second."""
+
+import json
+import socket
+from typing import Self
+
+import anyio
+from attrs import asdict, evolve, field, frozen
+
+from asyncrdzv._protocol.life import GONE, REGISTERED, Phase
+from asyncrdzv._rendezvous.node.farewell import Farewell
+from asyncrdzv._runtime import Task, bridge
+
+PULSE_SECONDS = 0.25
+_AFTER_THE_RUN = Phase.FINISHED, Phase.DISMISSED
+
+
+@frozen(kw_only=True)
+class Pulse:
+    """It comes from the background loop, so there is none while the process is frozen."""
+
+    url: str = field(repr=False)
+    run_id: str
+    node_id: str
+    #: Its latest, if it has ever had one.
+    rank: int | None = None
+    #: As far as it knows, it has a key in etcd.
+    registered: bool = False
+    #: It was removed as hung or as a straggler, and has not called `join` since.
+    left_out: bool = False
+    drained: bool = False
+    evicted: bool = False
+    #: It has seen its run finish, and has had no round since.
+    finished: bool = False
+
+    @classmethod
+    def load(cls, message: bytes) -> Self:
+        return cls(**json.loads(message))
+
+    def send(self, path: str) -> bool:
+        """Never waits. False if the launcher is behind, so that it is worth another try."""
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+                sock.setblocking(False)
+                sock.sendto(json.dumps(asdict(self)).encode(), path)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError | ConnectionRefusedError)
+        return True
+
+
+class PulseSender:
+    """Sends one node's pulse at each step of its life, and in between while it is in the run."""
+
+    def __init__(self, path: str, first: Pulse, farewell: Farewell) -> None:
+        self._path = path
+        self._pulse = first
+        self._farewell = farewell
+        self._repeating: Task | None = None
+
+    def note(self, phase: Phase, rank: int | None, *, ousted: bool) -> None:
+        last = self._pulse
+        self._pulse = evolve(
+            last,
+            rank=last.rank if rank is None else rank,
+            registered=phase in REGISTERED and phase is not Phase.REGISTERING,
+            left_out=ousted and phase is Phase.LOST,
+            evicted=phase is Phase.EVICTED,
+            finished=phase in _AFTER_THE_RUN or (last.finished and phase is not Phase.WORKING),
+        )
+        if self._repeating:
+            self._repeating.cancel()
+        if not self._send() or phase not in GONE:
+            self._repeating = bridge.tasks.start(self._repeat(until_sent=phase in GONE))
+
+    async def _repeat(self, *, until_sent: bool) -> None:
+        while True:
+            await anyio.sleep(PULSE_SECONDS)
+            if self._send() and until_sent:
+                return
+
+    def _send(self) -> bool:
+        return evolve(self._pulse, drained=self._farewell.drained).send(self._path)
