@@ -22,7 +22,7 @@ def test_the_loss_falls_through_a_crash_a_replacement_and_a_lost_host():
     ]
     assert losses[0][0] > losses[0][-1] > losses[1][-1] > losses[2][-1]
     assert int(re.search(r"rank 2 of 3, from step (\d+)", acts[1])[1]) >= 199
-    assert int(re.search(r"rank 0 of 2, from step (\d+)", acts[1])[1]) >= 299
+    assert int(re.search(r"rank 0 of 2, from step (\d+)", acts[2])[1]) >= 299
 
 
 @pytest.mark.parametrize(
