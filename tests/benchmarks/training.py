@@ -136,7 +136,7 @@ def training(bench):
     return Findings(targets, [table, cost], {work: panel})
 
 
-def _runs(url, launch, runs, only_worker):
+def _runs(url, launch, runs, only_worker=False):
     """Yields each run's seconds, and adds the seconds of its stages to `runs`."""
     while True:
         with _job(url, launch) as (log, launchers):
