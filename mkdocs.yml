@@ -40,6 +40,7 @@ nav:
       - large.md
       - hangs.md
       - data.md
+      - launcher.md
       - torchrun.md
       - migrating.md
   - Other uses:

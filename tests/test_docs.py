@@ -5,6 +5,7 @@ import re
 import shutil
 import site
 import subprocess
+import sys
 import venv
 
 import pytest
@@ -17,6 +18,15 @@ code = compile(sys.stdin.read(), sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_A
 if awaiting := eval(code, {"__name__": "__main__"}):
     asyncio.run(awaiting)
 """
+LAUNCHER = (
+    "-m",
+    "asyncrdzv._cli",
+    "run",
+    "--in-process",
+    "--nproc-per-node=1",
+    "--no-python",
+    sys.executable,
+)
 
 
 def blocks(page):
@@ -30,7 +40,8 @@ PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page)]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs(page, url, tmp_path):
     options = {"env": os.environ | {"ASYNCRDZV_URL": url}, "cwd": tmp_path}
-    result = python("-c", RUN_WITH_AWAIT, page, input="\n".join(blocks(page)), **options)
+    launcher = LAUNCHER if page.name == "launcher.md" else ()
+    result = python(*launcher, "-c", RUN_WITH_AWAIT, page, input="\n".join(blocks(page)), **options)
     assert "Traceback" not in result.stderr
 
 

@@ -1,13 +1,16 @@
 """The command line of `asyncrdzv run`."""
 
+import re
+import shlex
 import signal
 
 import pytest
 
+from asyncrdzv._agent.conf import read_conf
 from asyncrdzv._cli import run
 from asyncrdzv._cli.arguments import parse
 from asyncrdzv.errors import ConfigError
-from tests.support import nobody_listening
+from tests.support import ROOT, nobody_listening
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +27,21 @@ def test_the_scripts_own_arguments_are_left_alone():
     parsed = options("--nnodes", " 2 : 4 ", "--nproc_per_node=GPU", __file__, *theirs)
 
     assert (parsed.nnodes, parsed.nproc_per_node, parsed.arguments) == ((2, 4), "gpu", theirs)
+
+
+@pytest.mark.parametrize("page", ["launcher.md", "clusters.md"])
+def test_the_manuals_commands_are_understood(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    text = (ROOT / "docs" / page).read_text().replace("\\\n", "")
+    commands = re.findall(r"(?m)^(?:srun .*)?asyncrdzv run (.*)", text)
+    commands += (each.replace("- ", "") for each in re.findall(r"(?s)- run\n(.*?)env:", text))
+
+    assert len(commands) == 3
+    for command in commands:
+        parsed = options(*shlex.split(command))
+        assert parsed.script == "train.py"
+        read_conf(parsed.endpoint, parsed.conf)
 
 
 def test_variables_give_defaults_as_under_torchrun(monkeypatch):
