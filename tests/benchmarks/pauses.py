@@ -22,9 +22,9 @@ from tests.hosts.network import Network
 #: torchft's dependencies conflict with ours, so `make bench` installs it in a folder of its own.
 TORCHFT = Path(os.environ.get("TORCHFT_DIR", Path(sys.prefix, "torchft")))
 
-OURS, WATCHFUL, THEIRS = "asyncrdzv", "asyncrdzv, `unreachable_timeout=1`", "torchft"
-_SETTINGS = {OURS: {}, WATCHFUL: {"unreachable_timeout": 1}}
-KILL, SILENT = "A process is killed", "A host goes silent"
+OURS, WATCHFUL, THEIRS = "asyncrdzv", "asyncrdzv, watchful", "torchft"
+_SETTINGS = {OURS: {}, WATCHFUL: {"unreachable_timeout": 1, "hang_timeout": 2}}
+KILL, SILENT, HANG = "A process is killed", "A host goes silent", "A rank hangs"
 SILENT_FIRST, SILENT_COORDINATOR = "The same, rank 0", "The same, the coordinator"
 #: Each line's fault, the victim's role, and the contenders.
 _LINES = {
@@ -32,7 +32,7 @@ _LINES = {
     SILENT: ("unplug", "ordinary", [OURS, WATCHFUL, THEIRS]),
     SILENT_FIRST: ("unplug", "rank 0", [WATCHFUL, THEIRS]),
     SILENT_COORDINATOR: ("unplug", "coordinator", [WATCHFUL]),
-    "A rank hangs": ("hang", "ordinary", [OURS, THEIRS]),
+    HANG: ("hang", "ordinary", [OURS, WATCHFUL, THEIRS]),
     "A node arrives": ("arrive", None, [OURS, THEIRS]),
 }
 _USUAL = "For scale: a whole undisturbed step"
@@ -58,12 +58,14 @@ def pauses(bench):
         within(SILENT, WATCHFUL, 0.7, SILENT),
         within(SILENT_FIRST, WATCHFUL, 0.7, SILENT_FIRST),
         within(SILENT_COORDINATOR, WATCHFUL, 0.7, SILENT),
+        within(HANG, WATCHFUL, 1, HANG),
     ]
     rows = [
         [line, *(cells.get(line, "") for cells in columns.values())] for line in [*_LINES, _USUAL]
     ]
     header = ["The longest step is longer by", OURS, WATCHFUL, theirs]
-    return Findings(targets, [Table("Pauses in training, on separate hosts", header, rows)])
+    note = "Watchful means `unreachable_timeout=1` and `hang_timeout=2`."
+    return Findings(targets, [Table("Pauses in training, on separate hosts", header, rows, note)])
 
 
 def _measure(bench):

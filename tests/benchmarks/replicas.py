@@ -74,6 +74,7 @@ class Replica(OnHost):
                 state.commit()
                 self._note(state.step, membership.rank, membership.world_size)
 
+        hang_timeout = settings.pop("hang_timeout", None)
         rendezvous = BlockingRendezvous(
             url,
             run_id="job",
@@ -86,7 +87,9 @@ class Replica(OnHost):
             **settings,
         )
         state = ElasticState(model=self._model, optimizer=self._optimizer, step=0)
-        run_elastic(rendezvous, train, state, timeout=COLLECTIVE_SECONDS)
+        # `hang_timeout` takes the place of the collectives' timeout, which must not come first.
+        timeout = COLLECTIVE_SECONDS + (hang_timeout or 0)
+        run_elastic(rendezvous, train, state, timeout=timeout, hang_timeout=hang_timeout)
 
     def torchft(self, lighthouse):
         from torchft import Manager, ProcessGroupGloo

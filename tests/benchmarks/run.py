@@ -27,6 +27,7 @@ from tests.benchmarks import (
     sites,
     stores,
     training,
+    watching,
 )
 from tests.benchmarks.figures import Bench
 from tests.benchmarks.processes import now
@@ -38,6 +39,7 @@ ROWS = {
     "training": training.training,
     "pauses": pauses.pauses,
     "commit": commits.commit,
+    "watch": watching.watch,
     "checkpoint": checkpoints.checkpoint,
     "large": large.large,
     "sharded": large.sharded,
