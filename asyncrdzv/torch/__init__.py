@@ -5,17 +5,21 @@ from asyncrdzv.torch._c10d.group import process_group
 from asyncrdzv.torch._c10d.scheme import register as _register_schemes
 from asyncrdzv.torch._c10d.store import EtcdStore
 from asyncrdzv.torch._data.cycling import CyclingIterator
+from asyncrdzv.torch._data.loader import ElasticLoader
 from asyncrdzv.torch._data.sampler import ElasticSampler
 from asyncrdzv.torch._elastic.loop import run_elastic
+from asyncrdzv.torch._elastic.restarts import save_before_restart
 from asyncrdzv.torch._state.state import ElasticState
 
 __all__ = [
     "CyclingIterator",
+    "ElasticLoader",
     "ElasticSampler",
     "ElasticState",
     "EtcdStore",
     "process_group",
     "run_elastic",
+    "save_before_restart",
 ]
 
 _register_schemes()

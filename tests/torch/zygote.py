@@ -5,6 +5,7 @@ Unlike multiprocessing's children they end as any program does, with exit handle
 
 import contextlib
 import gc
+import importlib
 import json
 import os
 import signal
@@ -50,9 +51,13 @@ class Process:
 
 
 class Zygote:
+    def __init__(self, *modules):
+        """`modules` are imported beforehand too."""
+        self._modules = modules
+
     def __enter__(self):
         self._server = subprocess.Popen(
-            [sys.executable, "-P", __file__],
+            [sys.executable, "-P", __file__, *self._modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -95,6 +100,9 @@ if __name__ == "__main__":
 
     import asyncrdzv.torch._torchrun.handler  # noqa: F401
 
+    sys.path.append(str(Path(__file__).parents[2]))
+    for module in sys.argv[1:]:
+        importlib.import_module(module)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.default_int_handler)

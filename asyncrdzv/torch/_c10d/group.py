@@ -29,6 +29,7 @@ from asyncrdzv.torch._c10d.abort import (
 from asyncrdzv.torch._c10d.hangs import hang_watch
 from asyncrdzv.torch._c10d.interface import gloo_interface
 from asyncrdzv.torch._c10d.store import EtcdStore
+from asyncrdzv.torch._c10d.variables import round_variables
 
 _NCCL_DEFAULTS = {
     # After an error, abort the communicator and not the whole process.
@@ -128,13 +129,14 @@ def open_group(
             os.environ.setdefault(name, value)
     excepthook = sys.excepthook
     aborted: Future[None] = Future()
-    checkers = contextlib.ExitStack()
+    until_the_end = contextlib.ExitStack()
     store = _GroupStore.from_membership(membership)
     try:
-        checkers.enter_context(debug.noting_checkers())
+        until_the_end.enter_context(debug.noting_checkers())
         mixed = _start(handle_of(membership), store, backend, timeout)
         debug.set_timeout(timeout)
         _outliving.clear()
+        until_the_end.enter_context(round_variables(handle_of(membership)))
         # A rank of the first release would not say where it is, and so pass for hung.
         watch = contextlib.nullcontext() if mixed else hang_watch.watching(handle_of(membership))
         with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted, watch:
@@ -156,7 +158,7 @@ def open_group(
         sys.excepthook = excepthook  # Each init wraps it once more, with that round's rank.
         if dist.is_initialized():
             _destroy()
-        checkers.close()
+        until_the_end.close()
         store.close()
         gloo_interface.forget()
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
-from asyncrdzv.torch._data import workers
+from asyncrdzv.torch._data import accelerated, workers
 from asyncrdzv.torch._data.epoch_end import EpochEnd, glances, remove_spent_hooks
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class ElasticSampler(Sampler[list[int]]):
         `ElasticState` that has changed since the loop's end resumes in the next epoch.
         """
         if isinstance(loader, DataLoader):
-            source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            source = accelerated.undo_split(loader, self.epoch)
             if source is not self:
                 raise ConfigError("make the DataLoader with batch_sampler=sampler")
             if not loader.in_order:
@@ -103,6 +103,8 @@ class ElasticSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         """This rank's indices for each remaining step. Iterating moves nothing."""
+        if not self._tracked:
+            accelerated.refuse_split()
         rank, world_size = self._rank_and_world_size()
         if (smallest := min(self.batch_size, self._size)) < world_size:
             raise ConfigError(

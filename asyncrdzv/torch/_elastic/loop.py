@@ -41,6 +41,7 @@ def run_elastic(
     checkpoint_interval: Duration | None = 600,
     copy_weights: bool = True,
     hang_timeout: Duration | None = None,
+    on_stop: Callable[[], object] | None = None,
 ) -> T | None:
     """Call `train(membership, state)` in a process group, and again after each change.
 
@@ -63,6 +64,9 @@ def run_elastic(
             nothing else may change them.
         hang_timeout: A rank that has kept the others waiting in a collective for this long is
             left out. `state.busy()` and the time before a round's first commit are exempt.
+        on_stop: For checkpoints of your own. Every rank calls it in the commit after which a
+            SIGTERM leaves fewer than `min_nodes`. With it, nodes that have no state do not wait
+            for one that has, so `train` must load your checkpoint if `state.commits` is 0.
 
     Returns:
         What `train` returned, or `None` if the run ended without this node.
@@ -77,6 +81,8 @@ def run_elastic(
         )
     if not callable(train) or not isinstance(state, ElasticState):
         raise ConfigError("run_elastic takes a rendezvous, a function and an ElasticState, in turn")
+    if on_stop is not None and not callable(on_stop):
+        raise ConfigError(f"on_stop must be a function, not a {type(on_stop).__name__}")
     linger, oversight = seconds("linger", linger), Oversight(hang_timeout)
     interval = timeout_seconds("checkpoint_interval", checkpoint_interval)
     node, contents, collective_timeout = (
@@ -97,13 +103,14 @@ def run_elastic(
     holding = Holding(contents, recovery, writer)
     parts = Parts(
         holding,
-        RunRecord(node.job, holding),
+        RunRecord(node.job, holding, train_can_resume=on_stop is not None),
         Setbacks(),
         Notice(),
         oversight,
         backend,
         collective_timeout,
         node.config.settings.min_nodes,
+        on_stop,
     )
     return Run(rendezvous, lambda membership: train(membership, state), parts, linger).to_the_end()
 

@@ -32,12 +32,13 @@ class Notice:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if not self.given:
             self.given = True
-            self._farewell.say("preempted")
+            if self._farewell:
+                self._farewell.say("preempted")
             _ignore_dying_workers()
         self._end_idleness()
 
     @contextlib.contextmanager
-    def listening(self, farewell: Farewell) -> Iterator[None]:
+    def listening(self, farewell: Farewell | None = None) -> Iterator[None]:
         """Put off SIGTERM to the end of the block: then call the earlier handler, and exit.
 
         A drain of the node is a SIGTERM that it sends to itself.
@@ -49,13 +50,15 @@ class Notice:
 
         self.earlier, self._farewell = earlier, farewell
         main = threading.get_ident()
-        farewell.on_drain = lambda: signal.pthread_kill(main, signal.SIGTERM)
+        if farewell:
+            farewell.on_drain = lambda: signal.pthread_kill(main, signal.SIGTERM)
         signal.signal(signal.SIGTERM, self)
         try:
             with contextlib.suppress(Preempted), workers.shielded():
                 yield
         finally:
-            farewell.on_drain = None
+            if farewell:
+                farewell.on_drain = None
             signal.signal(signal.SIGTERM, earlier)
         if self.given:
             if callable(earlier):

@@ -57,6 +57,7 @@ class Parts:
     backend: str
     timeout: timedelta
     min_nodes: int
+    on_stop: Callable[[], object] | None
 
 
 class _Regroup(BaseException):
@@ -201,6 +202,8 @@ class Round(Generic[T]):
             writer.restart_interval()
             self._share_random_numbers()
             holding.save_with_the_others(is_scribe=self._is_scribe or too_few)
+        if too_few and self._parts.on_stop:
+            self._parts.on_stop()
         if regroup:
             raise _Regroup
 

@@ -53,8 +53,10 @@ class RunRecord:
     comes after this node has started shows that the two ran at the same time.
     """
 
-    def __init__(self, job: JobHandle, holding: Holding) -> None:
+    def __init__(self, job: JobHandle, holding: Holding, *, train_can_resume: bool) -> None:
         self._job, self._holding = job, holding
+        #: The user has checkpoints of their own, so a fresh start loses no more than one would.
+        self._train_can_resume = train_can_resume
         self._key = job.keys.training_record
         self._question = job.keys.training_question
         #: The last record that was seen, even if it has gone with its run since.
@@ -98,7 +100,7 @@ class RunRecord:
 
     def bars_a_fresh_start(self) -> bool:
         """Whether this node has stood by while others trained."""
-        if self.last is None or not self.answers:
+        if self.last is None or not self.answers or self._train_can_resume:
             return False
         # The first commit may have succeeded for one rank of this node's round, and not for all.
         own = self._holding

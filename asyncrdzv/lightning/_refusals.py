@@ -1,0 +1,44 @@
+"""What Lightning can do, but not when the world size changes."""
+
+from typing import NoReturn
+
+from lightning.pytorch import LightningModule, Trainer, callbacks
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+from asyncrdzv import ConfigError
+
+_CALLBACKS = {
+    callbacks.GradientAccumulationScheduler: "global_batch_size fixes the accumulation",
+    callbacks.BatchSizeFinder: "it would go on from the trial's checkpoint",
+    callbacks.LearningRateFinder: "it would go on from the trial's checkpoint",
+    callbacks.StochasticWeightAveraging: "it changes the loop in ways that no checkpoint has",
+}
+
+
+def check_strategy(strategy: str | Strategy) -> None:
+    if isinstance(strategy, str):
+        name = strategy
+        is_ddp = strategy.lower().partition("_find_unused")[0] in ("auto", "ddp")
+    else:
+        name = type(strategy).__name__
+        is_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"  # noqa: SLF001
+    if not is_ddp:
+        refuse(f"strategy={name}", "it needs plain DDP, with the whole state in each process")
+
+
+def check_fit(trainer: Trainer, module: LightningModule) -> None:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for kind, why in _CALLBACKS.items():
+            if isinstance(callback, kind):
+                refuse(kind.__name__, why)
+    if trainer.overfit_batches:
+        refuse("overfit_batches", "it deals out the samples itself")
+    if not module.automatic_optimization:
+        refuse("automatic_optimization=False", "it accumulates the gradients itself")
+    if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
+        refuse("training_step(dataloader_iter)", "it deals out the batches itself")
+
+
+def refuse(name: str, why: str) -> NoReturn:
+    raise ConfigError(f"ElasticTrainer cannot work with {name}, since {why}; train without it")

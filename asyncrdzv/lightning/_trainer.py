@@ -1,0 +1,247 @@
+"""Lightning's `Trainer`, with steps that do not depend on the world size."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.seed import isolate_rng
+from torchmetrics import Metric
+
+from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
+from asyncrdzv.lightning import _loops, _snapshots
+from asyncrdzv.lightning._batches import Batches, CountItems
+from asyncrdzv.lightning._environment import Environment
+from asyncrdzv.lightning._logs import Logs
+from asyncrdzv.lightning._loops import Checkpoint
+from asyncrdzv.lightning._refusals import check_fit, check_strategy
+from asyncrdzv.torch import ElasticState, run_elastic, save_before_restart
+
+
+class ElasticTrainer(Trainer):
+    """A `lightning.Trainer` whose result does not depend on which ranks come and go.
+
+    Args:
+        global_batch_size: The samples in one step of all ranks together. It takes the place of
+            `accumulate_grad_batches`.
+        rendezvous: With one, the ranks regroup inside their processes. Without, the launcher
+            restarts them, and they go on from a checkpoint.
+        count_items: If the loss is not a mean over samples: says how many items, such as tokens,
+            a batch's loss is the mean over. It gets the batch as the loader gives it.
+        hang_timeout: With `rendezvous`, as for `run_elastic`.
+        **options: As for `Trainer`.
+    """
+
+    def __init__(
+        self,
+        *,
+        global_batch_size: int,
+        rendezvous: BlockingRendezvous | None = None,
+        count_items: CountItems | None = None,
+        hang_timeout: float | timedelta | None = None,
+        **options: Any,
+    ) -> None:
+        if type(global_batch_size) is not int or global_batch_size < 1:
+            raise ConfigError(
+                f"global_batch_size must be a whole number, 1 or more, not {global_batch_size!r}"
+            )
+        if hang_timeout is not None and rendezvous is None:
+            raise ConfigError(
+                "hang_timeout needs rendezvous=; under a launcher, set DDPStrategy(timeout=...)"
+            )
+        check_strategy(strategy := options.get("strategy", "auto"))
+        self.global_batch_size, self._count_items = global_batch_size, count_items
+        self._rendezvous, self._hang_timeout = rendezvous, hang_timeout
+        self._elastic_state: ElasticState | None = None
+        #: After the last round every process is rank 0 of 1, but only one should save.
+        self._last_rank = 0
+        self._has_saved, self._logs = False, Logs(self)
+        if rendezvous or Environment.detect():
+            plugins = options.get("plugins") or []
+            plugins = plugins if isinstance(plugins, Iterable) else [plugins]
+            others = [each for each in plugins if not isinstance(each, ClusterEnvironment)]
+            options["plugins"] = [*others, Environment()]
+            options["strategy"] = "ddp" if str(strategy).lower() == "auto" else strategy
+        super().__init__(**options | {"accumulate_grad_batches": 1})
+        self._devices = list(getattr(self.strategy, "parallel_devices", []))
+        self._choose_device()
+
+    def fit(
+        self,
+        model: LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: Any = None,
+        ckpt_path: Any = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        """As `Trainer.fit`, but it goes on from the last checkpoint in `default_root_dir/elastic`.
+
+        `ckpt_path` is used as long as none of those is further.
+
+        Raises:
+            SystemExit: With code 143 after a SIGTERM, and with 0 in a spare that was never needed.
+        """
+        check_fit(self, model)
+        fit = functools.partial(
+            super().fit,
+            model,
+            train_dataloaders,
+            val_dataloaders,
+            datamodule,
+            weights_only=weights_only,
+        )
+        folder, self._last_rank = _snapshots.Folder(self), 0
+
+        def from_disk(safe_point: Callable[[], None]) -> None:
+            def resume(given: Checkpoint) -> Checkpoint:
+                newest = {} if self.fast_dev_run else folder.load(weights_only)  # type: ignore[attr-defined]
+                return max(newest, given, key=lambda each: each.get("global_step", -1))
+
+            self._attempt(lambda: fit(ckpt_path=ckpt_path), folder, resume, safe_point)
+
+        if self._rendezvous is None:
+            with save_before_restart(folder.save) as safe_point:
+                return from_disk(safe_point)
+
+        def train(membership: BlockingMembership, state: ElasticState) -> int:
+            self._elastic_state = state
+            self._logs.begin_round(membership.rank)
+            self._begin_round(model)
+            if state.snapshot is None:
+                from_disk(self._commit)
+                return membership.rank
+            # Lightning seeds the generators again, and they would repeat the first steps' numbers.
+            with contextlib.ExitStack() as until_the_first_step:
+                until_the_first_step.enter_context(isolate_rng())
+
+                def safe_point() -> None:
+                    until_the_first_step.close()
+                    self._commit()
+
+                self._attempt(fit, folder, lambda _: state.snapshot, safe_point)
+            return membership.rank
+
+        self._forget_the_group()
+        assert isinstance(self.strategy, DDPStrategy)
+        try:
+            rank = run_elastic(
+                self._rendezvous,
+                train,
+                ElasticState(snapshot=None),
+                timeout=self.strategy._timeout,  # noqa: SLF001
+                backend="gloo" if self._devices[0].type == "cpu" else "cpu:gloo,cuda:nccl",
+                hang_timeout=self._hang_timeout,
+                on_stop=folder.save,
+            )
+        finally:
+            self._elastic_state = None
+        if rank is None:  # The rest of the script would use a model that was never trained.
+            raise SystemExit(0)
+        self._last_rank = rank
+        self._logs.go_on_alone()
+        return None
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._has_saved = True
+        if self._last_rank == 0:
+            with self._busy():
+                super().save_checkpoint(*args, **kwargs)
+
+    @property
+    def is_global_zero(self) -> bool:
+        return super().is_global_zero and self._last_rank == 0
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any] | None:
+        kwargs = super().distributed_sampler_kwargs
+        return kwargs and kwargs | {"num_replicas": self.world_size}
+
+    def _attempt(
+        self,
+        fit: Callable[[], None],
+        folder: _snapshots.Folder,
+        resume: Callable[[Checkpoint], Checkpoint],
+        safe_point: Callable[[], None],
+    ) -> None:
+        """One call of Lightning's `fit`, which is a round or a launcher's attempt."""
+        unloaded: list[dict[str, Any]] = []
+
+        def load(given: Checkpoint) -> Checkpoint:
+            checkpoint = resume(given)
+            if ours := checkpoint.get(_snapshots.OURS):
+                unloaded.append(ours)
+                self.should_stop = ours["should_stop"]
+                self._keep_folders(checkpoint)
+            return checkpoint
+
+        def before_step() -> None:
+            if unloaded:
+                _snapshots.finish_loading(self, unloaded.pop())
+            # Lightning's own are written in the middle of the work that follows a step.
+            if self._has_saved:
+                self._has_saved = False
+                with self._busy():
+                    folder.save()
+            safe_point()
+
+        self._has_saved = False
+        _loops.install(self, recut=self._recut, resume=load, before_step=before_step)
+        fit()
+        if not unloaded and self.checkpoint_callbacks and not self.fast_dev_run:  # type: ignore[attr-defined]
+            with self._busy():
+                folder.save()
+
+    def _recut(self, loader: Any) -> Batches:
+        return Batches(self, loader, self.global_batch_size, self._count_items)
+
+    def _commit(self) -> None:
+        state = self._elastic_state
+        assert state
+        # To commit a step again would pass for progress, and hide a loop of failures.
+        if state.snapshot is None or state.snapshot["global_step"] != self.global_step:
+            state.snapshot = _snapshots.take(self)
+            state.commit()
+
+    def _busy(self) -> contextlib.AbstractContextManager[None]:
+        return self._elastic_state.busy() if self._elastic_state else contextlib.nullcontext()
+
+    def _begin_round(self, model: LightningModule) -> None:
+        self._choose_device()
+        for module in model.modules():
+            if isinstance(module, Metric):
+                module.reset()  # It may have counted a part of a validation that was cut short.
+
+    def _choose_device(self) -> None:
+        """Lightning takes the device at `LOCAL_RANK`, however few it was told to use."""
+        strategy, devices = self.strategy, self._devices
+        if isinstance(getattr(strategy, "cluster_environment", None), Environment):
+            count = max(len(devices), int(os.environ.get("LOCAL_RANK", 0)) + 1)
+            strategy.parallel_devices = [devices[n % len(devices)] for n in range(count)]  # type: ignore[attr-defined]
+            if strategy.root_device.type == "cuda":
+                torch.cuda.set_device(strategy.root_device)
+
+    def _keep_folders(self, checkpoint: Checkpoint) -> None:
+        """A new process has a new version of the logs, and would forget the best checkpoints."""
+        for callback in self.checkpoint_callbacks:
+            saved = checkpoint["callbacks"].get(callback.state_key)
+            if isinstance(callback, ModelCheckpoint) and saved:
+                callback.dirpath = saved["dirpath"]
+
+    def _forget_the_group(self) -> None:
+        """Such as the group of one that an earlier `validate` has made."""
+        if Environment().world_size() > 1:
+            raise ConfigError(
+                "rendezvous= cannot be used under torchrun; leave it out, or start the script "
+                "with `asyncrdzv run --in-process`"
+            )
+        if dist.is_initialized():
+            dist.destroy_process_group()

@@ -1,0 +1,49 @@
+"""The rank and the device, which `TrainingArguments` and Accelerate look up once and keep."""
+
+import copy
+import os
+
+import torch
+import torch.distributed as dist
+from accelerate.state import AcceleratorState
+from accelerate.utils import patch_environment
+from transformers import TrainingArguments
+
+from asyncrdzv import ConfigError
+
+
+def let_arguments_be_made_before_a_round() -> None:
+    """With `LOCAL_RANK` set, `TrainingArguments()` starts a process group from the environment.
+
+    A process that is yet to join a round has nothing else of that, so let it be a group of one.
+    """
+    if "LOCAL_RANK" in os.environ and "RANK" not in os.environ:
+        os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+
+
+def look_up_again(args: TrainingArguments) -> None:
+    vars(args).pop("_setup_devices", None)
+    args.device  # noqa: B018
+
+
+def forget_the_group() -> None:
+    """Before the first round."""
+    if dist.is_initialized():
+        if dist.get_world_size() > 1:
+            raise ConfigError(
+                "rendezvous= cannot be used under torchrun, which has made a process group "
+                "already; leave it out, or start the script with `asyncrdzv run --in-process`"
+            )
+        dist.destroy_process_group()
+    AcceleratorState._reset_state(reset_partial_state=True)  # noqa: SLF001
+
+
+def go_on_alone(args: TrainingArguments, rank: int, device: torch.device) -> None:
+    """After the last round. The process keeps its GPU and its rank, so that only one saves."""
+    gpus = args.n_gpu
+    with patch_environment(LOCAL_RANK=-1, WORLD_SIZE=1, ACCELERATE_TORCH_DEVICE=device):
+        args.ddp_backend = None
+        look_up_again(args)
+    vars(args).update(_setup_devices=device, _n_gpu=gpus)
+    args.distributed_state = state = copy.copy(args.distributed_state)
+    state.process_index = state.local_process_index = rank
