@@ -43,6 +43,11 @@ nav:
       - launcher.md
       - torchrun.md
       - migrating.md
+  - Frameworks:
+      - transformers.md
+      - lightning.md
+      - accelerate.md
+      - adapters.md
   - Other uses:
       - orchestrators.md
       - notebooks.md

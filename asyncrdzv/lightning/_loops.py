@@ -12,15 +12,17 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.loops.fit_loop import _FitLoop
 from lightning.pytorch.loops.optimization.automatic import (
     Closure,
     ClosureResult,
     _AutomaticOptimization,
 )
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
 from asyncrdzv.lightning._batches import Batches
@@ -66,7 +68,8 @@ class _EpochLoop(_TrainingEpochLoop):
         self, trainer: Trainer, min_steps: int | None, max_steps: int, before: Callable[[], None]
     ) -> None:
         super().__init__(trainer, min_steps, max_steps)
-        self.automatic_optimization, self._before = _Accumulation(trainer), before
+        self._results = results = _Results(training=True)
+        self.automatic_optimization, self._before = _Accumulation(trainer, results), before
 
     def advance(self, data_fetcher: Any) -> None:
         self._before()
@@ -76,8 +79,25 @@ class _EpochLoop(_TrainingEpochLoop):
         """It would hide a failed collective, and asyncrdzv listens for the signal."""
 
 
+class _Results(_ResultCollection):
+    """With `sync_dist`, each `self.log` is a collective, and ranks can differ in micro-batches."""
+
+    #: Only the last micro-batch's value is logged for the step.
+    is_last_micro_batch = True
+
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        sync = self[key].meta.sync
+        wanted, sync.should = sync.should, sync.should and self.is_last_micro_batch
+        super().update_metrics(key, value, batch_size)
+        sync.should = wanted
+
+
 class _Accumulation(_AutomaticOptimization):
     """Runs all of a step's micro-batches inside the optimizer's closure."""
+
+    def __init__(self, trainer: Trainer, logged: _Results) -> None:
+        super().__init__(trainer)
+        self._logged = logged
 
     def _make_closure(
         self, kwargs: OrderedDict[str, Any], optimizer: Any, batch_idx: int
@@ -93,7 +113,8 @@ class _Accumulation(_AutomaticOptimization):
             results = []
             for number, (batch, weight) in enumerate(step):
                 own = kwargs | {"batch": self._transfer(batch)} if number else kwargs
-                with _block_parallel_sync_behavior(trainer.strategy, number < len(step) - 1):
+                self._logged.is_last_micro_batch = is_last = number == len(step) - 1
+                with _block_parallel_sync_behavior(trainer.strategy, not is_last):
                     results.append(result := self._training_step(own))
                     if number == 0:
                         zero_grad()
@@ -117,8 +138,7 @@ class _Accumulation(_AutomaticOptimization):
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
         batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
-        results = trainer.fit_loop.epoch_loop._results
-        results.batch, results.batch_size = batch, None  # `self.log` weighs by the batch's size.
+        self._logged.batch, self._logged.batch_size = batch, None  # `self.log` weighs by its size.
         return batch
 
 

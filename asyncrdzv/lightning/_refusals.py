@@ -32,7 +32,7 @@ def check_fit(trainer: Trainer, module: LightningModule) -> None:
         for kind, why in _CALLBACKS.items():
             if isinstance(callback, kind):
                 refuse(kind.__name__, why)
-    if trainer.overfit_batches:
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
         refuse("overfit_batches", "it deals out the samples itself")
     if not module.automatic_optimization:
         refuse("automatic_optimization=False", "it accumulates the gradients itself")

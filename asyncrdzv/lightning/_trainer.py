@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.seed import isolate_rng
 from torchmetrics import Metric
@@ -70,7 +70,8 @@ class ElasticTrainer(Trainer):
             others = [each for each in plugins if not isinstance(each, ClusterEnvironment)]
             options["plugins"] = [*others, Environment()]
             options["strategy"] = "ddp" if str(strategy).lower() == "auto" else strategy
-        super().__init__(**options | {"accumulate_grad_batches": 1})
+        options["accumulate_grad_batches"] = 1
+        super().__init__(**options)
         self._devices = list(getattr(self.strategy, "parallel_devices", []))
         self._choose_device()
 

@@ -110,7 +110,7 @@ class ElasticTrainer(Trainer):
         _devices.forget_the_group()
         result = run_elastic(
             self._rendezvous,
-            lambda *round: self._train_round(*round, given, ignore_keys_for_eval),
+            functools.partial(self._train_round, given=given, ignore_keys=ignore_keys_for_eval),
             ElasticState(step=None, progress=None, data=None),
             timeout=args.ddp_timeout,
             backend=backend,
@@ -179,7 +179,7 @@ class ElasticTrainer(Trainer):
         """It is a collective. After a filler, that would come before the others' forward."""
         self._uncounted.append(inputs)
         while self._uncounted and self.accelerator.sync_gradients:
-            super()._track_num_input_tokens(self._uncounted.pop())
+            super()._track_num_input_tokens(self._uncounted.pop())  # type: ignore[no-untyped-call]
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         step, state = self.state.global_step, self._elastic_state
@@ -264,6 +264,7 @@ class ElasticTrainer(Trainer):
     def _end_round(self) -> None:
         """Take off all that belongs to this round's process group and accelerator."""
         self._elastic_state = None
+        assert self.model is not None
         self.model_wrapped = self.model
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         if isinstance(self.optimizer, AcceleratedOptimizer):

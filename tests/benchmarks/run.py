@@ -26,6 +26,7 @@ from tests.benchmarks import (
     scale,
     sites,
     stores,
+    trainers,
     training,
     watching,
 )
@@ -43,6 +44,7 @@ ROWS = {
     "checkpoint": checkpoints.checkpoint,
     "large": large.large,
     "sharded": large.sharded,
+    "trainers": trainers.trainers,
     "store": stores.store,
     "idle": idle.idle,
     "scale": scale.scale,

@@ -18,7 +18,12 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
-from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers import (
+    EarlyStoppingCallback,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    TrainerCallback,
+)
 
 import asyncrdzv.lightning
 import asyncrdzv.transformers
@@ -85,14 +90,15 @@ def a_mean_over_tokens_needs_count_items_also_in_a_subclass(folder, url):
             assert len(inputs["labels"])
             return super().training_step(model, inputs, num_items_in_batch)
 
-    class Ours(MeanOverTokens, asyncrdzv.transformers.ElasticTrainer):
+    class Ours(MeanOverTokens, asyncrdzv.transformers.ElasticTrainer, Seq2SeqTrainer):
         pass
 
     class Own(MeanOverTokens, hugging_face.OwnTrainer):
         pass
 
     def weights(name, kind, **options):
-        trainer = _hugging_face(f"{folder}/{name}", {"max_steps": 4}, kind, **options)
+        args = hugging_face.arguments(f"{folder}/{name}", Seq2SeqTrainingArguments, max_steps=4)
+        trainer = _hugging_face(folder, kind=kind, args=args, **options)
         trainer.train()
         return trainer.model.state_dict()
 

@@ -21,7 +21,7 @@ class OwnTrainer(Trainer):
         return loader
 
 
-def arguments(folder, **more):
+def arguments(folder, kind=TrainingArguments, **more):
     settings = {
         "per_device_train_batch_size": 2,
         "per_device_eval_batch_size": 1,
@@ -39,7 +39,7 @@ def arguments(folder, **more):
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
     }
-    return TrainingArguments(f"{folder}/output", **settings | more)
+    return kind(f"{folder}/output", **settings | more)
 
 
 def main(folder, rendezvous=None, own=False, workers=0, **more):

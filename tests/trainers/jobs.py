@@ -39,6 +39,9 @@ class Job:
         """`way` is `torchrun`, `run` or `run --in-process`."""
         rendezvous = "BlockingRendezvous.from_env()" if "--in-process" in way else None
         code = f"from asyncrdzv import BlockingRendezvous\n{self._main(options, rendezvous)}"
+        return self.launch_code(way, name, code, least, most, last_call)
+
+    def launch_code(self, way, name, code, least, most, last_call=60):
         settings = (way, self.url, least, most, last_call, code)
         return self.run(name, f"from tests.trainers.agent import agent; agent(*{settings!r})")
 

@@ -6,8 +6,14 @@ import signal
 import time
 from pathlib import Path
 
+import tokenizers
 import torch
-from transformers import GPT2Config, GPT2ForSequenceClassification, GPT2LMHeadModel
+from transformers import (
+    GPT2Config,
+    GPT2ForSequenceClassification,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+)
 
 from tests.trainers.settings import SIZE, STEPS_PER_EPOCH, global_batches
 
@@ -21,6 +27,21 @@ def gpt(classifier=False):
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 63),
     )
     return (GPT2ForSequenceClassification if classifier else GPT2LMHeadModel)(config)
+
+
+def save_gpt(folder, words):
+    """With a tokenizer for those words."""
+    numbers = {word: number for number, word in enumerate([*words, "end"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "end"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="end").save_pretrained(folder)
+    gpt().save_pretrained(folder)
+
+
+def next_word(folder, text):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    logits = GPT2LMHeadModel.from_pretrained(folder)(**tokenizer(text, return_tensors="pt")).logits
+    return tokenizer.decode(logits[0, -1].argmax())
 
 
 def texts(count=SIZE):

@@ -30,7 +30,7 @@ class Module(lightning.LightningModule):
             rate = self.trainer.optimizers[0].param_groups[0]["lr"]
             self.diary.note(self.global_step, rate, batch["input_ids"])
         loss = self.gpt(**batch).loss
-        self.log("loss", loss, on_epoch=True, batch_size=len(batch["labels"]))
+        self.log("loss", loss, on_epoch=True, sync_dist=True, batch_size=len(batch["labels"]))
         return loss
 
     def validation_step(self, batch):
