@@ -121,7 +121,9 @@ def pack(tree: Any) -> Packed:
     blocks: list[torch.Tensor] = []
     for start, end, members in _overlapping(tensors):
         if len(members) > 1:
-            start -= start % max(tensors[index].itemsize for index in members)
+            # From the storage's start, which in a mapped file can be at any address.
+            offset = start - tensors[members[0]].untyped_storage().data_ptr()
+            start -= offset % max(tensors[index].itemsize for index in members)
         for index in members:
             tensor = tensors[index]
             views[index] = View(

@@ -101,6 +101,20 @@ def test_shared_memory(comes_back):
     assert state.first is state.model[0].weight
 
 
+def test_tied_weights_at_an_odd_address_as_in_a_mapped_file(comes_back):
+    def make():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        memory = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1)
+        model[0].weight = model[1].weight = nn.Parameter(memory.view(2, 2))
+        return ElasticState(model=model)
+
+    def fill(value):
+        return lambda state: state.model[0].weight.data.fill_(value)
+
+    state = comes_back(make, fill(3), fill(4))
+    assert state.model[1].weight.tolist() == [[3, 3], [3, 3]]
+
+
 def test_weights_that_were_tied_or_untied_during_training(comes_back):
     def make():
         state = network()
