@@ -71,8 +71,11 @@ class Replica(OnHost):
                 self._backward(model)
                 self._optimizer.step()
                 state.step += 1
-                state.commit()
-                self._note(state.step, membership.rank, membership.world_size)
+                try:
+                    state.commit()
+                finally:  # The commit at which the ranks regroup counts, and does not return.
+                    if state.commits == state.step:
+                        self._note(state.step, membership.rank, membership.world_size)
 
         hang_timeout = settings.pop("hang_timeout", None)
         rendezvous = BlockingRendezvous(
