@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
@@ -135,7 +136,7 @@ def open_group(
         until_the_end.enter_context(debug.noting_checkers())
         mixed = _start(handle_of(membership), store, backend, timeout)
         debug.set_timeout(timeout)
-        _outliving.clear()
+        _let_go()
         until_the_end.enter_context(round_variables(handle_of(membership)))
         # A rank of the first release would not say where it is, and so pass for hung.
         watch = contextlib.nullcontext() if mixed else hang_watch.watching(handle_of(membership))
@@ -161,6 +162,17 @@ def open_group(
         until_the_end.close()
         store.close()
         gloo_interface.forget()
+
+
+def hold_until_the_next_group() -> None:
+    """For groups in which no rank waits any more: gloo's threads take 20 ms to end."""
+    _outliving.extend(group for group, names in all_groups().items() if "nccl" not in names)
+
+
+def _let_go() -> None:
+    if groups := [*_outliving]:
+        _outliving.clear()
+        threading.Thread(target=groups.clear, name="asyncrdzv-let-go").start()
 
 
 def _destroy() -> None:

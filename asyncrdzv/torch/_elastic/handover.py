@@ -69,6 +69,8 @@ class Handover:
         self._is_source = round.rank == self._source
         #: Each rank's random numbers, if the state comes from a checkpoint.
         self._saved_streams: list[Any] | None = None
+        #: The checksums of the live state, by name, once this rank has rolled back.
+        self._sums: dict[str, str] = {}
 
     def run(self) -> Outcome:
         outcome = self._with_the_first_release() if self.mixed else self._among_equals()
@@ -129,34 +131,40 @@ class Handover:
             bool(token) and commits == self._commits and self._saved_streams is None
             for commits, token in zip(self._counts, self._tokens, strict=True)
         ]
-        alike = all(there) and len({report["hint"] for report in reports}) == 1
-        if not (alike and self._roll_back_to_one_state()) and not self._transfer(there):
+        hints = {report["hint"] for report, has in zip(reports, there, strict=True) if has}
+        alike = len(hints) == 1 and self._roll_back_to_one_state(there)
+        if not (alike and all(there)) and not self._transfer(there, alike=alike):
             return Outcome.REGROUP
         self._settle_random_numbers()
         self._warn_of_going_back()
         return Outcome.TRAIN
 
-    def _roll_back_to_one_state(self) -> bool:
-        """The usual case after a death, in which nothing needs to be sent or kept."""
-        self._holding.recovery.roll_back()
-        return self._collectives.world_size == 1 or (
-            len(set(self._collectives.gather(checksum(self._live_state())))) == 1
-        )
+    def _roll_back_to_one_state(self, there: list[bool]) -> bool:
+        """The usual case, in which those who are `there` need nothing, and keep nothing anew."""
+        if here := there[self._round.rank]:
+            self._holding.recovery.roll_back()
+        if self._collectives.world_size == 1:
+            return True
+        self._sums = self._live_checksums() if here else {}
+        answers = self._collectives.gather(checksum(self._sums))
+        return len({answer for answer, has in zip(answers, there, strict=True) if has}) == 1
 
-    def _transfer(self, there: list[bool]) -> bool:
+    def _transfer(self, there: list[bool], *, alike: bool) -> bool:
         """`there` says which ranks have the source's commit. False if one has to leave."""
-        recovery = self._holding.recovery
-        changed = recovery.take(
-            StateTransfer(self._collectives, self._source),
-            same_commit=there[self._round.rank],
-            compare=sum(there) > there[self._source],
-        )
-        if (agree := self._states_agree()) and changed:
+        recovery, here = self._holding.recovery, there[self._round.rank]
+        transfer = StateTransfer(self._collectives, self._source, there, alike=alike)
+        if alike and here:
+            recovery.give(transfer)
+            return self._states_agree(self._sums)
+        changed = recovery.take(transfer, same_commit=here)
+        agree = self._collectives.world_size == 1 or self._states_agree(self._live_checksums())
+        if agree and changed:
             recovery.keep()
         return agree
 
-    def _live_state(self) -> Any:
-        return map_leaves(self._holding.contents.capture(), lambda leaf: leaf)
+    def _live_checksums(self) -> dict[str, str]:
+        tree = map_leaves(self._holding.contents.capture(), lambda leaf: leaf)
+        return {name: checksum(value) for name, value in tree.items()}
 
     def _with_the_first_release(self) -> Outcome:
         """Its nodes take the steps that they know, and see no others. So nothing is compared."""
@@ -275,13 +283,9 @@ class Handover:
             )
         return self._saved_streams is not None
 
-    def _states_agree(self) -> bool:
+    def _states_agree(self, own: dict[str, str]) -> bool:
         """Compare the live states, which also shows a `load_state_dict` that loses something."""
-        if self._collectives.world_size == 1:
-            return True
-        tree = self._live_state()
-        del tree[HEADER]
-        mine = {name: checksum(value) for name, value in tree.items()}
+        mine = {name: each for name, each in own.items() if name != HEADER}
         sums = self._collectives.gather(mine)
         right = sums[self._source]
         if differing := [name for name in mine | right if mine.get(name) != right.get(name)]:

@@ -17,11 +17,12 @@ from asyncrdzv.torch._elastic.holding import Holding
 from asyncrdzv.torch._elastic.oversight import Oversight
 from asyncrdzv.torch._elastic.preemption import Notice, Preempted
 from asyncrdzv.torch._elastic.round import End, Parts, Round
-from asyncrdzv.torch._elastic.run_record import RunRecord
+from asyncrdzv.torch._elastic.run_record import RunRecord, Trained
 from asyncrdzv.torch._elastic.setbacks import Setbacks, is_setback
 from asyncrdzv.torch._state.checkpoint_writer import CheckpointWriter
 from asyncrdzv.torch._state.contents import Contents
 from asyncrdzv.torch._state.in_place import InPlaceRecovery
+from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._state.recovery import CopyRecovery
 from asyncrdzv.torch._state.shards import forget_meshes
 from asyncrdzv.torch._state.state import ElasticState
@@ -145,8 +146,7 @@ class Run(Generic[T]):
             try:
                 with record.following():
                     if record.last:
-                        # DDP and the first optimizer need seconds for this, while the others wait.
-                        importlib.import_module("torch._dynamo")
+                        self._get_ready(record.last)
                     self._play_rounds()
             except Preempted:
                 log.info("leaving at commit %d, because of SIGTERM", self._holding.commits)
@@ -155,6 +155,13 @@ class Run(Generic[T]):
                 raise
             self._wind_up(after_leaving)
         return self._round.result if self._round else None
+
+    def _get_ready(self, run: Trained) -> None:
+        """Do now, while the others still train, what they would have to wait for in the round."""
+        importlib.import_module("torch._dynamo")  # DDP and the first optimizer need it.
+        forget_meshes()  # The first calls of these two make imports as well.
+        RandomState.capture()
+        self._holding.recovery.make_room(run.blocks)
 
     def _play_rounds(self) -> None:
         while membership := self._join():

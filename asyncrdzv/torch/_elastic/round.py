@@ -20,7 +20,7 @@ from asyncrdzv.errors import (
     StoreTimeoutError,
 )
 from asyncrdzv.torch._c10d.abort import is_transport_error
-from asyncrdzv.torch._c10d.group import open_group
+from asyncrdzv.torch._c10d.group import hold_until_the_next_group, open_group
 from asyncrdzv.torch._elastic.attachments import Attachments
 from asyncrdzv.torch._elastic.handover import Handover, Outcome, Refusal
 from asyncrdzv.torch._elastic.holding import Holding
@@ -132,7 +132,8 @@ class Round(Generic[T]):
             with self._holding.recovery.training(self._agree_to_step):
                 self.result = train()
         except _Regroup:
-            self._part()
+            if self._part() and not self._parts.notice.given:
+                hold_until_the_next_group()
             return End.REGROUP
         except Exception as error:
             if not is_setback(error) and not is_transport_error(error):
@@ -227,8 +228,11 @@ class Round(Generic[T]):
             self.all_leave = True
             raise _Certain(error)
 
-    def _part(self) -> None:
-        """The first to join again breaks the round, so let all get out of the last collective."""
+    def _part(self) -> bool:
+        """The first to join again breaks the round, so let all get out of the last collective.
+
+        True if they have.
+        """
         timeout = self._parts.timeout
         with contextlib.suppress(RendezvousError, RuntimeError):
             if self._can_meet_without_etcd():
@@ -236,6 +240,8 @@ class Round(Generic[T]):
             else:
                 with self._parts.notice.idle(_HURRY_SECONDS):
                     self._membership.barrier("asyncrdzv/regroup", timeout=timeout)
+            return True
+        return False
 
     def _finish_together(self) -> None:
         """No timeout: a rank may still be saving the model. If it dies, another must."""

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from typing import Any, Self
 
@@ -34,15 +34,18 @@ class Trained:
     commits: int
     #: The CRC-32 of each rank's `node_id`.
     nodes: frozenset[int]
+    #: How many large blocks of host memory the state has, by their size.
+    blocks: Mapping[int, int]
 
     def dump(self) -> dict[str, Any]:
         numbers = {"token": self.token, "began": self.began, "commits": self.commits}
-        return numbers | {"nodes": sorted(self.nodes)}
+        return numbers | {"nodes": sorted(self.nodes), "blocks": [*map(list, self.blocks.items())]}
 
     @classmethod
     def load(cls, fields: Any) -> Self:
         token, began, commits = (int(fields[name]) for name in ("token", "began", "commits"))
-        return cls(token, began, commits, frozenset(map(int, fields["nodes"])))
+        blocks = {int(size): int(count) for size, count in fields.get("blocks", ())}
+        return cls(token, began, commits, frozenset(map(int, fields["nodes"])), blocks)
 
 
 class RunRecord:
@@ -187,7 +190,8 @@ class RunRecord:
                         self._wanted = False
                         watch.take()
                         if (commits := self._holding.contents.ledger.commits) > 0:
-                            await self._write(Trained(round.token, began, commits, nodes))
+                            blocks = self._holding.recovery.large_blocks()
+                            await self._write(Trained(round.token, began, commits, nodes, blocks))
             except RendezvousError as error:
                 log.debug("%s: cannot write the record of training: %s", job, error)
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -2,11 +2,11 @@
 
 import ctypes
 import hashlib
-import zlib
 from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
+import xxhash
 
 from asyncrdzv.torch._state.packing import has_plain_memory, is_dense, memory_of
 from asyncrdzv.torch._state.tree import is_simple
@@ -15,11 +15,12 @@ _PIECE_BYTES = 2**26
 
 
 def block_checksum(block: torch.Tensor) -> int:
-    crc = 0
+    """63 bits, so that it fits in a tensor."""
+    digest = xxhash.xxh3_64()
     for piece in block.split(_PIECE_BYTES) if block.is_cuda else [block]:
         piece = piece.cpu()
-        crc = zlib.crc32((ctypes.c_char * piece.numel()).from_address(piece.data_ptr()), crc)
-    return crc
+        digest.update((ctypes.c_char * piece.numel()).from_address(piece.data_ptr()))
+    return digest.intdigest() >> 1
 
 
 def checksum(tree: Any) -> str:

@@ -88,14 +88,17 @@ class Collectives:
         self._wait(dist.broadcast(as_bytes, source, async_op=True))
         return tensor
 
-    def send(self, block: torch.Tensor, ranks: Sequence[int]) -> None:
-        block = block.to(self._device)
-        self._wait_for_messages([dist.isend(block, rank, tag=_BLOCK_TAG) for rank in ranks])
+    def send(self, blocks: Sequence[torch.Tensor], ranks: Sequence[int]) -> None:
+        blocks = [block.to(self._device) for block in blocks]
+        self._wait_for_messages(
+            [dist.isend(block, rank, tag=_BLOCK_TAG) for block in blocks for rank in ranks]
+        )
 
-    def receive(self, block: torch.Tensor, source: int) -> torch.Tensor:
-        block = block.to(self._device)
-        self._wait_for_messages([dist.irecv(block, source, tag=_BLOCK_TAG)])
-        return block
+    def receive(self, blocks: Sequence[torch.Tensor], source: int) -> list[torch.Tensor]:
+        """The source's blocks: these themselves, if they are on the group's device."""
+        blocks = [block.to(self._device) for block in blocks]
+        self._wait_for_messages([dist.irecv(block, source, tag=_BLOCK_TAG) for block in blocks])
+        return blocks
 
     def exchange(self, outgoing: Messages, incoming: Messages) -> None:
         """Send and receive host memory over gloo, all at once. Each pair keeps its order."""

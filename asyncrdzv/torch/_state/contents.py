@@ -101,13 +101,16 @@ class Contents:
         self._load(tree, self._given(), exact=False)
 
     def destinations(
-        self, layout: Layout, spare: Sequence[torch.Tensor] = ()
+        self,
+        layout: Layout,
+        spare: Sequence[torch.Tensor] = (),
+        new_block: Callable[[Layout, int], torch.Tensor] = Layout.new_block,
     ) -> list[torch.Tensor]:
         """The memory to fill with a saved state's blocks, before `adopt`. Most is the live one."""
         self._check(layout.outline)
         values = self.values
         return placement.destinations(
-            values, placement.find_slots(values, self._given()), layout, spare
+            values, placement.find_slots(values, self._given()), layout, spare, new_block
         )
 
     def adopt(self, packed: Packed, *, own: bool) -> None:

@@ -1,7 +1,7 @@
 """Where a saved state's bytes go in the live objects, so that none is copied twice."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,7 @@ def destinations(
     slots: Mapping[Path, Slot],
     layout: Layout,
     spare: Sequence[torch.Tensor],
+    new_block: Callable[[Layout, int], torch.Tensor],
 ) -> list[torch.Tensor]:
     """For each block, the memory of the live tensor that it belongs in, its `spare`, or new."""
     live = {path: slot.tensor for path, slot in slots.items()}
@@ -75,7 +76,7 @@ def destinations(
         if block.device.type == layout.devices[index]:
             chosen.setdefault(index, block)
     return [
-        chosen[index] if index in chosen else layout.new_block(index)
+        chosen[index] if index in chosen else new_block(layout, index)
         for index in range(len(layout.sizes))
     ]
 

@@ -12,6 +12,7 @@ from asyncrdzv.torch._state.checksum import block_checksum, checksum
 from asyncrdzv.torch._state.contents import HEADER, Contents
 from asyncrdzv.torch._state.details import Skeleton
 from asyncrdzv.torch._state.packing import Packed, pack
+from asyncrdzv.torch._state.reserve import Reserve, large_blocks
 from asyncrdzv.torch._state.transfer import StateTransfer
 
 #: Less memory than this is found at once.
@@ -61,6 +62,12 @@ class Recovery(Protocol):
     def hint(self) -> str:
         """A cheap checksum of the commit's small tensors, in which ranks most often differ."""
 
+    def large_blocks(self) -> dict[int, int]:
+        """What a newcomer would pass to `make_room`. Any thread may ask."""
+
+    def make_room(self, blocks: Mapping[int, int]) -> None:
+        """Get the memory ready for a state with these blocks, until the next `keep`."""
+
     def forget(self) -> None:
         """Hold no commit."""
 
@@ -70,13 +77,15 @@ class Recovery(Protocol):
     def roll_back(self) -> None:
         """Make the live state the commit that this rank holds again."""
 
-    def take(self, transfer: StateTransfer, *, same_commit: bool, compare: bool) -> bool:
+    def give(self, transfer: StateTransfer) -> None:
+        """In place of `take`, for a rank that is known to have the source's state already."""
+
+    def take(self, transfer: StateTransfer, *, same_commit: bool) -> bool:
         """Make the live state the source's commit. True if it is not the one that this rank holds.
 
         Args:
             transfer: Which every rank passes at the same time.
             same_commit: This rank has trained up to the source's commit.
-            compare: So has some rank other than the source.
         """
 
     def load(self, saved: Packed) -> None:
@@ -110,6 +119,7 @@ class CopyRecovery:
         self._loans: list[Loan] = []
         #: Memory for the next commit, for when the copy is on loan.
         self._spare: Future[list[torch.Tensor]] | None = None
+        self._reserve = Reserve()
         self.keep()
 
     @property
@@ -135,6 +145,12 @@ class CopyRecovery:
         blocks = self._copy.blocks if self._copy else []
         return checksum([block_checksum(each) for each in blocks if each.numel() <= _SMALL_BYTES])
 
+    def large_blocks(self) -> dict[int, int]:
+        return large_blocks(self._last_layout)
+
+    def make_room(self, blocks: Mapping[int, int]) -> None:
+        self._reserve.fill(blocks, self.large_blocks(), 1 if self.agrees_before_a_step else 2)
+
     def forget(self) -> None:
         self._copy = None
 
@@ -147,7 +163,8 @@ class CopyRecovery:
             self._loans, self._spare = [], None
         self._copy = None
         self._skeleton, self._commits = skeleton, self._contents.ledger.commits
-        self._copy = self._copy_of(live, spare)
+        self._last_layout = live.layout
+        self._copy = self._copy_of(live, [*spare, *self._reserve.take_all()])
 
     def roll_back(self) -> None:
         if self._copy:
@@ -156,17 +173,22 @@ class CopyRecovery:
             _copy_blocks(blocks, self._copy.blocks)
             self._contents.adopt(Packed(self._copy.layout, blocks), own=True)
 
-    def take(self, transfer: StateTransfer, *, same_commit: bool, compare: bool) -> bool:
-        own = self._copy if same_commit or transfer.is_source else None
-        layout = transfer.layout(own)
-        lacking = transfer.lacking(layout, own, compare=compare)
-        if own and transfer.is_source:
-            transfer.move(own.blocks, lacking)
+    def give(self, transfer: StateTransfer) -> None:
+        assert self._copy
+        lacking = transfer.lacking(transfer.layout(self._copy), self._copy)
+        transfer.move(self._copy.blocks, lacking)
+
+    def take(self, transfer: StateTransfer, *, same_commit: bool) -> bool:
+        if transfer.is_source:
+            self.give(transfer)
             self.roll_back()
             return False
+        own = self._copy if same_commit else None
+        layout = transfer.layout(own)
+        lacking = transfer.lacking(layout, own)
         if own:
             self._contents.restore_structure(self._skeleton)
-        blocks = self._contents.destinations(layout)
+        blocks = self._contents.destinations(layout, new_block=self._reserve.block_for)
         self._before_overwriting([blocks[index] for index in lacking[transfer.rank]])
         if own:
             same = set(range(len(blocks))) - lacking[transfer.rank]

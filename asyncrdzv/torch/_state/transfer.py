@@ -12,18 +12,24 @@ from asyncrdzv.torch._state.tree import dumps, loads, map_tensors
 
 # From this size on a tensor or a block travels by itself, which saves copying it.
 _LARGE_BYTES = 2**18
-_BUNDLE_BYTES = 2**24
+# About so much is under way at once. It may need that much memory on the group's device.
+_BATCH_BYTES = 2**26
 
 
 class StateTransfer:
     """Moves the blocks of the source's commit to the ranks that lack them, and no others.
 
-    Every rank makes the same calls: `layout`, `lacking`, and then `move`.
+    Every rank makes the same calls: `layout`, `lacking`, and then `move`. `there` says which ranks
+    have trained up to that commit, and `alike` that their states are known to be the same.
     """
 
-    def __init__(self, collectives: Collectives, source: int) -> None:
+    def __init__(
+        self, collectives: Collectives, source: int, there: Sequence[bool], *, alike: bool
+    ) -> None:
         self._collectives = collectives
         self._source = source
+        self._holders = {source, *(rank for rank, has in enumerate(there) if has)}
+        self._alike = alike or len(self._holders) == 1
         self.rank, self.is_source = collectives.rank, collectives.rank == source
 
     def layout(self, own: Packed | None) -> Layout:
@@ -34,14 +40,11 @@ class StateTransfer:
             return own.layout
         return Layout.load(self._collectives.broadcast_bytes(None, self._source))
 
-    def lacking(self, layout: Layout, own: Packed | None, *, compare: bool) -> list[set[int]]:
-        """For each rank, the blocks that it needs. `own` is its commit, if that may be the same.
-
-        Without `compare`, which says that some rank has such a commit, nothing is looked at.
-        """
+    def lacking(self, layout: Layout, own: Packed | None) -> list[set[int]]:
+        """For each rank, the blocks that it needs. `own` is its commit, if that may be the same."""
         everything, ranks = set(range(len(layout.sizes))), range(self._collectives.world_size)
-        if not compare:
-            return [set() if rank == self._source else everything for rank in ranks]
+        if self._alike:
+            return [set() if rank in self._holders else everything for rank in ranks]
         mine = [(len(block), block_checksum(block)) for block in own.blocks] if own else []
         wanted = torch.tensor(mine if self.is_source else [(0, 0)] * len(everything), device="cpu")
         theirs = self._collectives.broadcast(wanted, self._source).tolist() if everything else []
@@ -57,38 +60,41 @@ class StateTransfer:
                 by_takers.setdefault(takers, []).append(block)
         for takers, shared in by_takers.items():
             if self.is_source or self.rank in takers:
-                for bundle in _bundles(shared):
-                    self._move_bundle(bundle, takers)
+                for batch in _batches(shared):
+                    self._move_batch(batch, takers)
         self._collectives.confirm()
 
-    def _move_bundle(self, bundle: list[torch.Tensor], takers: tuple[int, ...]) -> None:
+    def _move_batch(self, batch: list[torch.Tensor], takers: tuple[int, ...]) -> None:
         collectives = self._collectives
-        whole = bundle[0] if len(bundle) == 1 else torch.cat([block.cpu() for block in bundle])
+        messages = [[block] for block in batch if len(block) >= _LARGE_BYTES]
+        if small := [block for block in batch if len(block) < _LARGE_BYTES]:
+            messages.append(small)
+        wholes = [
+            blocks[0] if len(blocks) == 1 else torch.cat([block.cpu() for block in blocks])
+            for blocks in messages
+        ]
         if len(takers) == collectives.world_size - 1:
-            whole = collectives.broadcast(whole, self._source)
+            wholes = [collectives.broadcast(whole, self._source) for whole in wholes]
         elif self.is_source:
-            collectives.send(whole, takers)
+            collectives.send(wholes, takers)
         else:
-            whole = collectives.receive(whole, self._source)
-        if not self.is_source:
-            for block, part in zip(bundle, whole.split([*map(len, bundle)]), strict=True):
+            wholes = collectives.receive(wholes, self._source)
+        for blocks, whole in () if self.is_source else zip(messages, wholes, strict=True):
+            for block, part in zip(blocks, whole.split([*map(len, blocks)]), strict=True):
                 if part.data_ptr() != block.data_ptr():
                     block.copy_(part)
 
 
-def _bundles(blocks: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    small: list[torch.Tensor] = []
+def _batches(blocks: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    batch: list[torch.Tensor] = []
     size = 0
     for block in blocks:
-        if len(block) >= _LARGE_BYTES:
-            yield [block]
-            continue
-        small.append(block)
-        if (size := size + len(block)) >= _BUNDLE_BYTES:
-            yield small
-            small, size = [], 0
-    if small:
-        yield small
+        batch.append(block)
+        if (size := size + len(block)) >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def send_whole(collectives: Collectives, tree: Mapping[str, Any]) -> None:

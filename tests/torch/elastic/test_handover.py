@@ -1,5 +1,6 @@
 """What the ranks hold, compare and send at the start of a round."""
 
+import functools
 import random
 import time
 
@@ -9,7 +10,9 @@ import torch
 
 from asyncrdzv import ConfigError, StaleRoundError
 from asyncrdzv.torch import ElasticState, run_elastic
+from asyncrdzv.torch._elastic import run_record
 from asyncrdzv.torch._state.collectives import Collectives
+from asyncrdzv.torch._state.packing import Layout
 from tests.torch.nodes import LONG, die, job, warnings_logged
 
 
@@ -97,9 +100,10 @@ def count_what_arrives(pipe, url, name):
     arrived = []
     for method in "broadcast", "receive":
 
-        def counting(collectives, tensor, source, real=getattr(Collectives, method)):  # noqa: B008
-            arrived.append(tensor.nbytes * (collectives.rank != source))
-            return real(collectives, tensor, source)
+        def counting(collectives, data, source, real=getattr(Collectives, method)):  # noqa: B008
+            tensors = data if isinstance(data, list) else [data]
+            arrived.extend(each.nbytes for each in tensors if collectives.rank != source)
+            return real(collectives, data, source)
 
         setattr(Collectives, method, counting)
 
@@ -125,6 +129,38 @@ def test_survivors_get_only_what_differs_while_a_newcomer_gets_all(start, url):
     outcomes = [node.recv() for node in (a, b, start(count_what_arrives, url, "d"))]
     assert [outcome[1:] for outcome in outcomes] == [([0], 1_000_000)] * 3
     assert [outcome[0] // 10_000 for outcome in outcomes] == [0, 4, 404]
+
+
+def note_fresh_memory(pipe, url, copy_weights):
+    def train(membership, state):
+        if not state.commits:
+            model(torch.ones(200)).sum().backward()
+            state.optimizer.step()
+            state.commit()
+        until_there_are(2, membership, state)
+        return [size for size in fresh if size > 1000], model.weight.sum().item()
+
+    def new_block(layout, index, real=Layout.new_block):
+        fresh.append(layout.sizes[index])
+        return real(layout, index)
+
+    async def write_and_tell(*args, real=run_record.RunRecord._write):
+        await real(*args)
+        tell()
+
+    tell = functools.cache(lambda: model.weight.grad is None or pipe.send("training"))
+    run_record.RunRecord._write = write_and_tell
+    fresh, Layout.new_block, model = [], new_block, torch.nn.Linear(200, 200)
+    state = ElasticState(model=model, optimizer=torch.optim.Adam(model.parameters()), most=0)
+    run_record._ANSWER_SECONDS = LONG
+    return run_elastic(job(url, 1, 2, last_call=0), train, state, copy_weights=copy_weights)
+
+
+@pytest.mark.parametrize("copy_weights", [True, False])
+def test_a_newcomer_has_its_memory_ready_before_it_joins(start, url, copy_weights):
+    first = start(note_fresh_memory, url, copy_weights)
+    assert first.recv() == "training"
+    assert start(note_fresh_memory, url, copy_weights).recv() == ([], first.recv()[1])
 
 
 def differ_in_one_value(pipe, url, value):
