@@ -1,12 +1,12 @@
 """Nodes that wait for the rest of their host, and may hold shards that a round lacks."""
 
+import itertools
 from enum import Enum, auto
 
 from asyncrdzv._etcd import ops
 from asyncrdzv._protocol.hosts import Hosts
 from asyncrdzv._protocol.records import Member, decode
 from asyncrdzv._rendezvous import RoundHandle
-from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._runtime import bridge, log
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import EtcdConnectionError
@@ -33,28 +33,28 @@ class Absentees:
     ) -> None:
         self._round, self._collectives = round, collectives
         self._notice, self._patience = notice, patience
-        self._has_warned = False
 
     def wait(self, token: int, *, can_make_room: bool) -> News:
         """For those that were in the round with `token`, or a later one. It is a collective."""
         round, deadline = self._round, Deadline(self._patience)
-        if not round.settings.nodes_per_host:
-            return News.NO_HOPE
         is_full = len(round.roster) == round.settings.max_nodes
-        while True:
+        for looks in itertools.count():
             any_left, any_whole = self._look(token) if round.rank == 0 else (False, False)
             changed, hopeful, crowded = self._collectives.count(
                 round.state != "current" or self._notice.given,
                 any_left and not deadline.passed,
                 any_whole and is_full and can_make_room,
             )
-            if changed:
-                return News.CHANGED
-            if not hopeful:
-                return News.NO_HOPE
-            if crowded:
-                return News.NO_ROOM
+            if changed or crowded or not hopeful:
+                break
+            if not looks:
+                log.warning(
+                    "%s lacks shards that the rest of an incomplete host may hold; waiting for "
+                    "that host's replacement, for up to join_timeout",
+                    round,
+                )
             bridge.block(round.changed(Deadline(_LOOK_SECONDS)))
+        return News.CHANGED if changed else News.NO_ROOM if hopeful else News.NO_HOPE
 
     def _look(self, token: int) -> tuple[bool, bool]:
         """Whether there are any, and whether the host of one is whole."""
@@ -66,16 +66,8 @@ class Absentees:
             return True, False
         members = (decode(Member.load, kv.key, kv.value) for kv in kvs)
         outside = [member for member in members if member.registration not in inside]
-        hosts = Hosts(self._round.settings.nodes_per_host)
+        hosts = Hosts(self._round.settings.nodes_per_host or 1)
         for member in outside:
             hosts.add(member)
         holders = [member for member in outside if member.gave_up >= token]
-        if holders and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "%s lacks shards that %s may hold, so it waits for their hosts to be whole, for up "
-                "to join_timeout",
-                self._round,
-                some([repr(member.node_id) for member in holders]),
-            )
         return bool(holders), any(member.host_identity in hosts.whole for member in holders)

@@ -6,6 +6,7 @@ from typing import Any
 from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError, StateLostError
+from asyncrdzv.torch._elastic.absentees import Absentees, News
 from asyncrdzv.torch._elastic.holding import Holding
 from asyncrdzv.torch._elastic.run_record import RunRecord
 from asyncrdzv.torch._elastic.setbacks import Setbacks
@@ -13,6 +14,7 @@ from asyncrdzv.torch._state.checksum import checksum
 from asyncrdzv.torch._state.collectives import Collectives
 from asyncrdzv.torch._state.contents import HEADER
 from asyncrdzv.torch._state.randomness import RandomState, reseed
+from asyncrdzv.torch._state.shard_keeper import has_part_of
 from asyncrdzv.torch._state.transfer import StateTransfer, receive_whole, send_whole
 from asyncrdzv.torch._state.tree import map_leaves, map_tensors
 
@@ -27,7 +29,7 @@ class Outcome(Enum):
     TRAIN = auto()
     #: Some rank is leaving, or has found a better state. Join again.
     REGROUP = auto()
-    #: Nobody here has the state of a run that has trained. Leave the place to those who do.
+    #: This node lacks the state of a run that has trained. Leave the place to those who have it.
     STAND_ASIDE = auto()
 
 
@@ -49,9 +51,10 @@ class Handover:
         holding: Holding,
         record: RunRecord,
         setbacks: Setbacks,
+        absentees: Absentees,
     ) -> None:
         self._round, self._collectives, self._holding = round, collectives, holding
-        self._record, self._setbacks = record, setbacks
+        self._record, self._setbacks, self._absentees = record, setbacks, absentees
         self._folder = holding.writer.folder if holding.writer else None
         #: As of before this round, whose scribe may write the record while others still hand over.
         self._last_trained = record.last
@@ -101,7 +104,11 @@ class Handover:
         checked_before = all(paths) and all(self._tokens)
         if any(paths) and not checked_before and not self._folders_agree(paths):
             return Outcome.REGROUP
-        lost = self._find_shards(reports)
+        lost = 0
+        if not self._find_shards(reports):
+            if outcome := self._wait_for_shards(reports):
+                return outcome
+            lost = self._give_up_the_commit()
         if folder:
             folder.damaged.update(name for report in reports for name in report["damaged"])
             newest = reports[self._source]["newest"]
@@ -193,11 +200,28 @@ class Handover:
         self._warn_of_going_back()
         return Outcome.TRAIN
 
-    def _find_shards(self, reports: list[Any]) -> int:
-        """If the best commit lacks shards, give up all of it on every rank, and say its count."""
-        commit, count = reports[self._source]["shard_commit"], self._commits
-        if not commit or self._holding.shards.choose(commit, [each["shards"] for each in reports]):
-            return 0
+    def _find_shards(self, reports: list[Any]) -> bool:
+        """False if the best commit lacks some."""
+        commit = reports[self._source]["shard_commit"]
+        return not commit or self._holding.shards.choose(commit, [r["shards"] for r in reports])
+
+    def _wait_for_shards(self, reports: list[Any]) -> Outcome | None:
+        """The rest of a host that has lost a node may have them. `None` if they will not come."""
+        source, size = reports[self._source], self._round.settings.nodes_per_host
+        if not size or source["newest"] >= self._commits:
+            return None
+        commit = source["shard_commit"]
+        needed = {self._source // size} | {
+            rank // size for rank, each in enumerate(reports) if has_part_of(commit, each["shards"])
+        }
+        news = self._absentees.wait(commit[1], can_make_room=len(needed) * size < len(reports))
+        if news is News.NO_ROOM and self._round.rank // size not in needed:
+            return Outcome.STAND_ASIDE
+        return None if news is News.NO_HOPE else Outcome.REGROUP
+
+    def _give_up_the_commit(self) -> int:
+        """On every rank, and all of it. Gives its count."""
+        count = self._commits
         self._holding.recovery.forget()
         self._commits, self._counts = -1, [-1] * len(self._counts)
         return count

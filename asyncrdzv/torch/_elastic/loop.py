@@ -112,6 +112,7 @@ def run_elastic(
         collective_timeout,
         node.config.settings.min_nodes,
         on_stop,
+        node.config.join_timeout,
     )
     return Run(rendezvous, lambda membership: train(membership, state), parts, linger).to_the_end()
 

@@ -21,6 +21,7 @@ from asyncrdzv.errors import (
 )
 from asyncrdzv.torch._c10d.abort import is_transport_error
 from asyncrdzv.torch._c10d.group import hold_until_the_next_group, open_group
+from asyncrdzv.torch._elastic.absentees import Absentees
 from asyncrdzv.torch._elastic.attachments import Attachments
 from asyncrdzv.torch._elastic.handover import Handover, Outcome, Refusal
 from asyncrdzv.torch._elastic.holding import Holding
@@ -58,6 +59,7 @@ class Parts:
     timeout: timedelta
     min_nodes: int
     on_stop: Callable[[], object] | None
+    join_timeout: float
 
 
 class _Regroup(BaseException):
@@ -109,8 +111,9 @@ class Round(Generic[T]):
 
     def _hand_over(self) -> Outcome:
         parts = self._parts
+        absentees = Absentees(self.handle, self._collectives, parts.notice, parts.join_timeout)
         handover = Handover(
-            self.handle, self._collectives, self._holding, parts.record, parts.setbacks
+            self.handle, self._collectives, self._holding, parts.record, parts.setbacks, absentees
         )
         self._mixed, self._is_scribe = handover.mixed, handover.scribe == self.handle.rank
         self._handover = handover

@@ -162,6 +162,11 @@ class _Plan:
                 )
 
 
+def has_part_of(commit: list[int], report: Any) -> bool:
+    """Whether the `ShardKeeper` that has made `report` holds any shard of that commit."""
+    return any(of == commit for of, *_ in report["memory"])
+
+
 def choose_keepers(hosts: Sequence[str]) -> list[int]:
     """For each rank, the one that keeps a copy of its shards: on another host, if there is one."""
     order = sorted(range(len(hosts)), key=hosts.__getitem__)

@@ -1,6 +1,7 @@
 """`state.attach`, and state that is sharded over the ranks."""
 
 import itertools
+import logging
 import os
 import random
 import signal
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, init_device_mesh
 
 from asyncrdzv import ConfigError, StaleRoundError, StateLostError
@@ -19,7 +20,7 @@ from asyncrdzv.torch._state.collectives import Collectives
 from asyncrdzv.torch._state.shard_keeper import choose_keepers
 from tests.torch.elastic.realistic import STEPS, Training, assert_same
 from tests.torch.elastic.test_property import last_word
-from tests.torch.nodes import LONG, die, job, warnings_logged
+from tests.torch.nodes import LONG, die, job, until_status, warnings_logged
 
 
 def node(pipe, url, name, first, at=None, awaited=None, sharded="fsdp", sizes=(1, 6), **options):
@@ -123,6 +124,65 @@ def test_survivors_that_give_up_save_all_shards(start, url, undisturbed, tmp_pat
     )
 
 
+def on_a_whole_host(pipe, url, name, dies=False):
+    """Its name is its host, its local rank, and anything. It tells what keeps it from training."""
+    os.environ.update(ASYNCRDZV_HOST_ID=name[0], LOCAL_RANK=name[1])
+    training, commit = Training(0, sharded="fsdp", workers=0), ElasticState.commit
+    training.awaited = {0: ["a0", "a1", "b0", "b1"]}
+
+    def commit_and_stop(state):
+        commit(state)
+        if state.step == 1 and dies:
+            pipe.send("dying")
+            pipe.recv()
+
+    ElasticState.commit = commit_and_stop
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: pipe.send(record.getMessage())
+    logging.getLogger("asyncrdzv").addHandler(handler)
+    rendezvous = job(url, 2, 4, node_id=name, nodes_per_host=2, last_call=0)
+    return run_elastic(rendezvous, training.train, training.state, timeout=LONG)
+
+
+def lose_a_process_on_each_host(start, url):
+    """Each survivor has half of the shards."""
+    a0, a1, b0, b1 = (
+        start(on_a_whole_host, url, name, name in ("a0", "b1")) for name in ("a0", "a1", "b0", "b1")
+    )
+    for victim in a0, b1:
+        until_it_says("dying", victim)
+    for victim in a0, b1:
+        victim.close()
+    return a1, b0
+
+
+def until_it_says(text, node):
+    while text not in node.recv():
+        pass
+
+
+def test_the_shards_of_the_rest_of_a_host_count(start, url, undisturbed):
+    a1, b0 = lose_a_process_on_each_host(start, url)
+    a0 = start(on_a_whole_host, url, "a0 again")
+    until_it_says("lacks shards", a1)
+    spares = [start(on_a_whole_host, url, name) for name in ("c0", "c1")]
+    until_status(url, lambda status: len(status.nodes) == 4 and status.state == "current")
+    b1 = start(on_a_whole_host, url, "b1 again")
+    until_it_says("has none of its state", spares[0])
+    for each in a0, a1, b0, b1:
+        assert_same(last_word(each), undisturbed)
+
+
+def test_the_wait_for_shards_ends_when_their_holder_goes(start, url):
+    a1, b0 = lose_a_process_on_each_host(start, url)
+    start(on_a_whole_host, url, "a0 again")
+    until_it_says("lacks shards", a1)
+    b0.close()
+    while isinstance(outcome := a1.next(), str):
+        pass
+    assert isinstance(outcome, StateLostError)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_a_copy_is_on_another_host_where_there_is_one(seed):
     rng = random.Random(seed)
@@ -169,6 +229,29 @@ def attach_zero(membership, state):
     state.attach(optimizer=ZeroRedundancyOptimizer(nn.Linear(1, 1).parameters(), torch.optim.SGD))
 
 
+def attach_fsdp1(membership, state):
+    model = FullyShardedDataParallel(nn.Linear(1, 1), device_id=torch.device("cpu"))
+    state.attach(model=nn.Sequential(model))
+
+
+def keep_a_sharded_tensor(membership, state):
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+
+    state.table = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu"]), 2)
+    state.commit()
+
+
+def give_shards_to_the_state(membership, state):
+    ElasticState(model=sharded_linear()).commit()
+
+
+def attach_a_factored_optimizer(membership, state):
+    optimizer = torch.optim.SGD((model := sharded_linear()).parameters())
+    optimizer.state[model.weight]["rows"] = model.weight.detach().sum(1)
+    state.attach(model=model, optimizer=optimizer)
+    state.commit()
+
+
 def attach_partial(membership, state):
     model, mesh = nn.Module(), init_device_mesh("cpu", (1,))
     model.register_buffer("sum", DTensor.from_local(torch.ones(2), mesh, [Partial()]))
@@ -209,6 +292,10 @@ def alone(pipe, url, train):
     [
         (attach_fsdp, "leave copy_weights True"),
         (attach_zero, "sharded by ZeroRedundancyOptimizer"),
+        (attach_fsdp1, "sharded by FullyShardedDataParallel"),
+        (keep_a_sharded_tensor, "sharded by ShardedTensor"),
+        (give_shards_to_the_state, "state.model is sharded (it holds a DTensor)"),
+        (attach_a_factored_optimizer, "shards its rows unlike the parameter"),
         (attach_partial, "sharded as Partial"),
         (attach_another_shape, "state.model.weight of shape [4, 4]"),
         (attach_less, "also has more"),
@@ -221,6 +308,19 @@ def test_what_cannot_be_restored_is_refused_by_name(start, url, train, message):
     error = start(alone, url, train).next()
     assert isinstance(error, ConfigError)
     assert message in str(error)
+
+
+def attach_a_stage(pipe, url):
+    def train(membership, state):
+        mesh = init_device_mesh("cpu", (2,))
+        state.attach(model=fully_shard(nn.Linear(2, 2 + membership.rank), mesh=mesh))
+
+    run_elastic(job(url, 2), train, ElasticState())
+
+
+def test_ranks_that_attach_different_shards_are_refused(start, url):
+    for each in [start(attach_a_stage, url) for _ in "ab"]:
+        assert "different sharded tensors" in str(each.next())
 
 
 def test_a_users_own_value_named_attach_wins():
