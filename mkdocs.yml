@@ -64,5 +64,6 @@ nav:
       - format.md
       - performance.md
       - comparison.md
+  - glossary.md
   - reference.md
   - contributing.md

@@ -63,7 +63,7 @@ async def judge(membership: Membership, config: Config, own_fault: bool) -> bool
     """`is_excused`, for a node with these settings, whose workers have just failed."""
     least_nodes = config.settings.min_nodes + config.settings.node_unit
     if own_fault and membership.world_size >= least_nodes:
-        # There is no other cause to wait for, and no other node that would pay too.
+        # There is no other cause to wait for, and no other node that would use up a restart.
         return await must_regroup(membership)
     grace = _GRACE_SECONDS + (config.lease_ttl if config.lifeline_port is None else 0)
     return await is_excused(membership, least_nodes, grace)
@@ -72,9 +72,9 @@ async def judge(membership: Membership, config: Config, own_fault: bool) -> bool
 async def is_excused(membership: Membership, least_nodes: int, grace: float) -> bool:
     """Whether this node's workers failed through no fault of their own.
 
-    If nothing else changes the round within `grace`, the first node to report a failure pays. The
-    others pay too if the job cannot spare it (it has fewer than `least_nodes`): a script with a
-    bug then ends on all nodes at once, and none is left to wait for the rest.
+    If nothing else changes the round within `grace`, the first node to report a failure uses up a
+    restart. So do the others if the job cannot spare it (it has fewer than `least_nodes`): a script
+    with a bug then ends on all nodes at once, and none is left to wait for the rest.
     """
     if membership.world_size == 1:
         return False
