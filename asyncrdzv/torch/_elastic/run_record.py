@@ -72,11 +72,12 @@ class RunRecord:
         self._news = Signal()
         self._revision = 0
         self._wanted = False
+        self._follower: futures.Future[None] = futures.Future()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         settled: futures.Future[None] = futures.Future()
-        task = bridge.submit(self._follow(settled))
+        task = self._follower = bridge.submit(self._follow(settled))
         try:
             either: list[futures.Future[None]] = [settled, task]
             futures.wait(either, _ANSWER_SECONDS, futures.FIRST_COMPLETED)
@@ -103,6 +104,8 @@ class RunRecord:
 
     def bars_a_fresh_start(self) -> bool:
         """Whether this node has stood by while others trained."""
+        if self._follower.done():  # Only a bug ends it, and then this node cannot tell.
+            self._follower.result()
         if self.last is None or not self.answers or self._train_can_resume:
             return False
         # The first commit may have succeeded for one rank of this node's round, and not for all.

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from asyncrdzv import StaleRoundError
 from asyncrdzv.torch import ElasticSampler, ElasticState, process_group, run_elastic
 from asyncrdzv.torch._c10d import abort
+from asyncrdzv.torch._elastic.run_record import RunRecord
 from tests.torch.nodes import LONG, die, first_to_speak, job, total
 
 
@@ -186,3 +187,15 @@ def with_a_watchdog_that_gives_up_beside_gloo(pipe, url, name):
 def test_a_timeout_of_one_nccl_group_ends_the_collectives_of_the_others(start, url):
     a, _ = (start(with_a_watchdog_that_gives_up_beside_gloo, url, name) for name in "ab")
     assert isinstance(a.next(), StaleRoundError)
+
+
+def follows_the_record_with_a_bug(pipe, url):
+    async def follow(self, settled):
+        own_bug()
+
+    RunRecord._follow = follow
+    return run_elastic(job(url, 1), lambda membership, state: "trained", ElasticState())
+
+
+def test_a_node_that_cannot_tell_whether_the_run_has_trained_does_not_start_it(start, url):
+    assert str(start(follows_the_record_with_a_bug, url).next()) == "a bug of my own"
