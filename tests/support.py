@@ -240,10 +240,11 @@ def logged(text):
                 loop.call_soon_threadsafe(lambda: seen.done() or seen.set_result(message))
 
     handler, level = Handler(), logger.level
-    logger.addHandler(handler)
+    handler.addFilter(logging.Filter(logger.name))
+    logging.root.addHandler(handler)  # After that of `caplog`, which then has the record too.
     logger.setLevel(logging.INFO)
     try:
         yield seen
     finally:
-        logger.removeHandler(handler)
+        logging.root.removeHandler(handler)
         logger.setLevel(level)

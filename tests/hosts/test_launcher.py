@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import time
 
 import psutil
 import pytest
@@ -22,7 +21,7 @@ CLI = "-m", "asyncrdzv._cli"
 @pytest.mark.parametrize("mode", ["--role=default", "--in-process"], ids=["restarts", "in-process"])
 def test_training_comes_through_every_fault_with_an_undisturbed_runs_weights(site, tmp_path, mode):
     journal, hosts = Journal(tmp_path / "journal"), dict(zip("abc", site.hosts("abc"), strict=True))
-    in_process = mode == "--in-process"
+    in_process, since = mode == "--in-process", 0
 
     def start(name):
         # Standbys would double the imports, which are most of this test's cost.
@@ -36,7 +35,8 @@ def test_training_comes_through_every_fault_with_an_undisturbed_runs_weights(sit
 
     def world(names):
         """Wait until just these hosts train. Returns their workers' pids."""
-        since, size = time.monotonic(), 2 * len(names)
+        nonlocal since
+        size = 2 * len(names)
 
         def trains():
             latest = {each.rank: each for each in journal.read("trains", since, size=size)}
@@ -44,6 +44,7 @@ def test_training_comes_through_every_fault_with_an_undisturbed_runs_weights(sit
             return sorted(places) == [(n, r) for n in names for r in (0, 1)] and (latest, places)
 
         latest, places = eventually(trains, launchers.outputs)
+        since = max(each.time for each in latest.values())
         assert [local for _, local in places] == [0, 1] * len(names)
         assert places[0][0] == places[1][0]
         return {(each.node, each.local): each.pid for each in latest.values()}
