@@ -112,7 +112,11 @@ class Line:
             self._timer = self._loop.call_later(pause, self._tasks.call, self._beat, sock)
 
     def _beat(self, sock: socket.socket) -> None:
-        """Give the other kernel something to acknowledge. Ours fails the socket if it does not."""
+        """Give the other kernel something to acknowledge."""
+        # TCP_USER_TIMEOUT says the same later, since its clock starts at the first retransmission.
+        if sockets.unacknowledged(sock) >= SILENCE_SHARE * _HEARTBEATS_IN_A_TIMEOUT:
+            self._end(Finding.SILENT)
+            return
         try:
             with contextlib.suppress(BlockingIOError):  # It is still connecting.
                 if self.finding:

@@ -1,7 +1,10 @@
 """The lifeline's sockets, and the few bytes that go through them."""
 
+import fcntl
 import os
 import socket
+import sys
+import termios
 
 GREETING = b"asyncrdzv %016x\n"
 PREAMBLE, GREETING_BYTES = GREETING[:10], len(GREETING % 0)
@@ -35,6 +38,14 @@ def set_tcp_options(sock: socket.socket, **options: int) -> None:
 
 def is_open(sock: socket.socket) -> bool:
     return sock in _open
+
+
+def unacknowledged(sock: socket.socket) -> int:
+    """How many of the bytes sent the other kernel has yet to acknowledge. Only Linux tells."""
+    try:
+        return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    except OSError:
+        return 0
 
 
 def close(sock: socket.socket) -> None:
