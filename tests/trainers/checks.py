@@ -252,6 +252,10 @@ def a_prepared_loader_that_is_not_tracked_says_what_to_do(folder, url):
     prepared = prepare_data_loader(DataLoader(range(20), batch_sampler=sampler), None, 2, 1)
     with pytest.raises(ConfigError, match=r"loop over sampler\.track\(loader\)"):
         next(iter(prepared))
+    loader = DataLoader(range(20), batch_sampler=sampler)
+    dispatching = prepare_data_loader(loader, "cpu", put_on_device=True, dispatch_batches=True)
+    with pytest.raises(ConfigError, match="remove dispatch_batches=True"):
+        next(sampler.track(dispatching))
     assert [batch.tolist() for batch in sampler.track(prepared)] == list(
         ElasticSampler(range(20), 4)
     )

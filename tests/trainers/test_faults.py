@@ -95,6 +95,7 @@ def test_preemptions_lose_no_step_even_if_they_take_every_node(new_job, script, 
 
     assert_same(*job.results("c"), own)
     assert assert_each_sample_once(job, own) == [[2]] * 4 + [[1]] * 11
+    assert "asyncrdzv.errors" not in job.outputs()
 
 
 @SCRIPTS

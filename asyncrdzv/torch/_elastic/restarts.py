@@ -1,6 +1,7 @@
 """For a script whose launcher restarts it: a last checkpoint, so that no step is lost."""
 
 import contextlib
+import signal
 from collections.abc import Callable, Iterator
 
 from asyncrdzv._runtime import log
@@ -26,10 +27,10 @@ def save_before_restart(save: Callable[[], object]) -> Iterator[Callable[[], Non
     """
     if not callable(save):
         raise ConfigError(f"save must be a function, not a {type(save).__name__}")
-    notice, listening = Notice(), False
+    notice, listening, saved = Notice(), False, False
 
     def safe_point() -> None:
-        nonlocal listening
+        nonlocal listening, saved
         if not listening:
             listening = True
             stack.enter_context(notice.listening())
@@ -37,12 +38,12 @@ def save_before_restart(save: Callable[[], object]) -> Iterator[Callable[[], Non
             log.info("saving a checkpoint, because a rank has had SIGTERM")
             save()
             sum_of_ranks(0)  # The first worker to exit has the launcher stop the rest.
+            saved = True
             raise Preempted
 
-    try:
-        with workers.shielded(), contextlib.ExitStack() as stack:
-            yield safe_point
-            if listening:  # The signal may have come in the last step.
-                safe_point()
-    except Preempted:
-        raise SystemExit(143) from None
+    with contextlib.suppress(Preempted), workers.shielded(), contextlib.ExitStack() as stack:
+        yield safe_point
+        if listening:  # The signal may have come in the last step.
+            safe_point()
+    if saved:  # `listening` has ended the ranks that had the signal, and this one has not had it.
+        raise SystemExit(128 + signal.SIGTERM)
