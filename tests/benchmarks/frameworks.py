@@ -14,12 +14,12 @@ import asyncrdzv.transformers
 
 def gpt():
     torch.manual_seed(0)
-    sizes = {"vocab_size": 4096, "n_positions": 128, "n_embd": 256, "n_layer": 4, "n_head": 4}
+    sizes = {"vocab_size": 2048, "n_positions": 128, "n_embd": 256, "n_layer": 2, "n_head": 4}
     return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
 
 
 def texts(count, tokens):
-    return [{"input_ids": row, "labels": row} for row in torch.randint(4096, (count, tokens))]
+    return [{"input_ids": row, "labels": row} for row in torch.randint(2048, (count, tokens))]
 
 
 def hugging_face(model, data, batch_size, accumulation, folder, elastic):

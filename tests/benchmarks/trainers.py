@@ -1,5 +1,6 @@
 """What each `ElasticTrainer` adds to its framework's own `Trainer` when nothing fails."""
 
+import ctypes
 import functools
 import importlib
 import os
@@ -15,6 +16,7 @@ from tests.benchmarks.figures import Findings, Table, Target, Timing
 from tests.benchmarks.processes import Failure, call_all, concurrently, forked, now
 
 RANKS, MICRO_BATCHES = 2, 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 FRAMEWORKS = {"Transformers": "hugging_face", "Lightning": "with_lightning"}
 OWN, RESTART, IN_PROCESS = "Its own `Trainer`", "`ElasticTrainer`", "With `rendezvous=`"
 
@@ -35,6 +37,9 @@ USUAL, TINY = Work(20, 4, 128), Work(20, 1, 32)
 class Rank:
     def __init__(self, rank):
         self._rank = rank
+        # Keep freed memory, as a GPU's allocator does. Page faults would outweigh what is measured.
+        for setting, value in (_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 1 << 30):
+            ctypes.CDLL(None).mallopt(setting, value)
         for stream in 1, 2:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
@@ -92,5 +97,5 @@ def trainers(bench):
         rows.append([f"{framework}, {work}", own, *cells])
         if work == USUAL:
             targets += [Target.within(f"{framework}: {w}", row[w], own, 1.05, OWN) for w in ways]
-    header = [f"GPT-2 with 4 million parameters, {RANKS} ranks, CPU", OWN, RESTART, IN_PROCESS]
+    header = [f"GPT-2 with 2 million parameters, {RANKS} ranks, CPU", OWN, RESTART, IN_PROCESS]
     return Findings(targets, [Table("What an elastic trainer costs", header, rows)])
