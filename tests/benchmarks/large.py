@@ -37,7 +37,7 @@ class Trainer:
         rendezvous = BlockingRendezvous(plan.url, run_id=plan.run_id, min_nodes=3)
         with rendezvous, process_group(rendezvous.join()):
             model = DistributedDataParallel(self._model, init_sync=False)
-            for _ in range(_STEPS):
+            for _ in range(2 * _STEPS):  # As many as below, since the heap's gaps grow with them.
                 self._backward(model)
                 self._optimizer.step()
         return _peak()
@@ -49,7 +49,7 @@ class Trainer:
             sent_by_round.append(sum(sent))
             sent.clear()
             model = DistributedDataParallel(self._model, init_sync=False)
-            while state.commits < _STEPS + 3:
+            while state.commits < 2 * _STEPS:
                 if victim and state.commits == _STEPS:
                     os.kill(os.getpid(), signal.SIGKILL)
                 self._backward(model)

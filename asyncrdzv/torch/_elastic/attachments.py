@@ -1,5 +1,6 @@
 """`state.attach`: objects that are made for one round, and may be sharded over its ranks."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,11 +65,10 @@ class Attachments:
             self._take_from_rank_0(fresh)
         if saved := {name: ledger.parked.pop(name) for name in objects if name in ledger.parked}:
             self._restore(saved)
-            if ledger.shard_commit and self._parts and not ledger.parked:
-                # Some shards have lost their copy, so do not wait for the next commit.
-                self._stage(ledger.shard_commit)
+            shards, commit = self._holding.shards, ledger.shard_commit
+            if commit and self._parts and not (ledger.parked or shards.on_disk):
+                shards.replace_copies(commit, self._collectives, self._hosts)
                 self._collectives.count()
-                self._holding.shards.confirm()
 
     def stage(self) -> None:
         """Before the vote at a commit, which then also confirms the copies."""
@@ -79,7 +79,7 @@ class Attachments:
                 "round, before its first commit"
             )
         if self._parts:
-            self._stage([ledger.commits + 1, self._membership.fencing_token])
+            self._stage()
 
     def confirm(self) -> None:
         """After that vote, and before the rest of the state is kept."""
@@ -137,25 +137,26 @@ class Attachments:
                 "do; every rank must attach the same model"
             )
         self._parts = [answers.index(answer) for answer in answers]
-        self._keepers = choose_keepers(self._hosts())
+        self._keepers = choose_keepers(self._hosts)
 
+    @functools.cached_property
     def _hosts(self) -> list[str]:
         """By rank. Whole hosts are told apart by their ranks, since their names can repeat."""
         if size := handle_of(self._membership).settings.nodes_per_host:
             return [str(rank - rank % size) for rank in range(self._collectives.world_size)]
         return [node.host for node in self._membership.nodes()]
 
-    def _stage(self, commit: list[int]) -> None:
+    def _stage(self) -> None:
         tensors, rank = self._sharded(), self._collectives.rank
         for name, optimizer in self._ledger.attached.items():
             if isinstance(optimizer, Optimizer):
                 _check_like_its_parameters(name, optimizer)
         part = self._parts[rank]
         generation = Generation(
-            commit,
+            [self._ledger.commits + 1, self._membership.fencing_token],
             self._membership.fencing_token,
             sorted(set(self._parts)),
-            {part: Bundle.copy_of(tensors)},
+            {part: Bundle.copy_of(tensors, self._holding.shards.room)},
             part if part == rank else None,
         )
         self._holding.shards.stage(generation, self._collectives, self._keepers)

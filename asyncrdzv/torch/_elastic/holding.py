@@ -105,6 +105,8 @@ class Holding:
             known = self.commits in self._random
             streams = [None] * self._rank + [self.own_random_numbers()] if known else []
         if loan := self.recovery.lend():
+            self.shards.note_loan()
+            shards = shards and evolve(shards, bundles=dict(shards.bundles))  # More may come.
             self.writer.start(loan, streams, self.token, shards)
 
     def wait_until_saved(self) -> None:

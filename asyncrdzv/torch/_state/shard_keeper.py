@@ -29,6 +29,20 @@ class ShardKeeper:
         self.on_disk: tuple[list[int], str] | None = None
         #: The cut of the round's first commit that the ranks hold all of.
         self._cut = 0
+        #: The memory of the last generation that was dropped. Fresh memory is slow to touch.
+        self._spare: list[torch.Tensor] = []
+
+    def room(self, size: int) -> torch.Tensor:
+        """Memory for a bundle."""
+        for index, block in enumerate(self._spare):
+            if block.numel() == size:
+                return self._spare.pop(index)
+        self._spare.clear()
+        return _room(size)
+
+    def note_loan(self) -> None:
+        for generation in self.generations:
+            generation.lent = True
 
     def held(self, commit: list[int] | None) -> Generation | None:
         return next((each for each in self.generations if each.commit == commit), None)
@@ -65,25 +79,67 @@ class ShardKeeper:
     def copy(self, collectives: Collectives, keepers: Mapping[int, int]) -> None:
         """Have each rank in `keepers` give its own part of the newest generation to its keeper."""
         bundles, me = self.generations[-1].bundles, collectives.rank
-        part, own = next(iter(bundles.items()))
-        to = [keepers[me]] if keepers.get(me, me) != me else []
+        to = [(keepers[me], next(iter(bundles)))] if keepers.get(me, me) != me else []
         sources = [rank for rank, keeper in keepers.items() if keeper == me != rank]
-        index = tensor_of(own.dump_index())
-        header = torch.tensor([part, index.numel(), own.data.numel()], device="cpu")
-        headers = {rank: torch.empty_like(header) for rank in sources}
-        collectives.exchange([(rank, header) for rank in to], [*headers.items()])
-        coming = {rank: [*map(_room, each[1:].tolist())] for rank, each in headers.items()}
+        self._pass_on(bundles, to, sources, collectives)
+
+    def replace_copies(
+        self, commit: list[int], collectives: Collectives, hosts: Sequence[str]
+    ) -> None:
+        """Give a second holder to each part of `commit` that a regroup has left without one."""
+        generation, me = self.held(commit), collectives.rank
+        holders: dict[int, list[int]] = {}
+        for rank, parts in enumerate(
+            collectives.gather([*generation.bundles] if generation else [])
+        ):
+            for part in parts:
+                holders.setdefault(part, []).append(rank)
+        keepers = choose_keepers(hosts)
+        places = hosts if len(set(hosts)) > 1 else range(len(hosts))
+        moves = [
+            (part, ranks[0], keepers[ranks[0]])
+            for part, ranks in holders.items()
+            if len({places[rank] for rank in ranks}) == 1 and keepers[ranks[0]] not in ranks
+        ]
+        sources = [source for _, source, keeper in moves if keeper == me]
+        if sources and not generation:
+            generation = Generation(commit, self._cut, sorted(holders), {}, None)
+            self.generations.append(generation)
+        if generation:
+            to = [(keeper, part) for part, source, keeper in moves if source == me]
+            self._pass_on(generation.bundles, to, sources, collectives)
+
+    def _pass_on(
+        self,
+        bundles: dict[int, Bundle],
+        to: Sequence[tuple[int, int]],
+        sources: Sequence[int],
+        collectives: Collectives,
+    ) -> None:
+        """Send each part in `to` to the rank before it, and take one from each of `sources`."""
+        announced, outgoing = [], []
+        for rank, part in to:
+            index, data = tensor_of(bundles[part].dump_index()), bundles[part].data
+            announced.append((rank, torch.tensor([part, len(index), len(data)], device="cpu")))
+            outgoing += [(rank, index), (rank, data)]
+        headers = [(rank, torch.empty(3, dtype=torch.int64, device="cpu")) for rank in sources]
+        collectives.exchange(announced, headers)
+        coming = [
+            (rank, int(header[0]), _room(int(header[1])), self.room(int(header[2])))
+            for rank, header in headers
+        ]
         collectives.exchange(
-            [(rank, block) for rank in to for block in (index, own.data)],
-            [(rank, block) for rank, blocks in coming.items() for block in blocks],
+            outgoing, [(rank, block) for rank, _, *blocks in coming for block in blocks]
         )
-        for rank, (their_index, data) in coming.items():
-            bundles.setdefault(int(headers[rank][0]), Bundle.load(bytes_of(their_index), data))
+        for _, part, index, data in coming:
+            bundles.setdefault(part, Bundle.load(bytes_of(index), data))
 
     def confirm(self) -> None:
         """A vote has shown that every rank has staged the newest generation."""
-        del self.generations[:-1]
-        self._cut, self.on_disk = self.generations[-1].cut, None
+        *dropped, newest = self.generations
+        reusable = [each for each in dropped if each.cut == newest.cut and not each.lent]
+        self._spare = [bundle.data for each in reusable for bundle in each.bundles.values()]
+        self.generations, self._cut, self.on_disk = [newest], newest.cut, None
 
     def fill(self, targets: Targets, commit: list[int], collectives: Collectives) -> None:
         """Give each rank the parts that it wants, each straight from a rank that holds it."""
@@ -99,30 +155,29 @@ class ShardKeeper:
         def cut_out(key: str, box: Box, part: int) -> torch.Tensor:
             return bundles[part].piece(key)[box.within(bundles[part].index[key][0])]
 
-        outgoing = []
-        for rank in set(range(collectives.world_size)) - {me}:
-            if mine := plan.moves(rank, bundles).get(me):
-                outgoing.append((rank, torch.cat([_as_bytes(cut_out(*move)) for move in mine])))
+        outgoing = [
+            (rank, _as_bytes(cut_out(*move).contiguous()))
+            for rank in set(range(collectives.world_size)) - {me}
+            for move in plan.moves(rank, bundles).get(me, ())
+        ]
         moves = plan.moves(me, plan.holders)
         plan.check_complete(me, moves)
-        sizes = {
-            source: [box.volume * targets[key][1].itemsize for key, box, _ in its]
-            for source, its in moves.items()
-            if source != me
-        }
-        incoming = {source: _room(sum(each)) for source, each in sizes.items()}
-        collectives.exchange(outgoing, [*incoming.items()])
+        incoming, copies = [], []
         for source, its in moves.items():
-            received = iter(incoming[source].split(sizes[source]) if source != me else ())
             for key, box, part in its:
                 whole, tensor = targets[key]
-                # The clone aligns the bytes.
-                piece = (
-                    cut_out(key, box, part)
-                    if source == me
-                    else next(received).clone().view(tensor.dtype).view(box.sizes)
-                )
-                tensor[box.within(whole)] = piece
+                piece = place = tensor[box.within(whole)]
+                if source == me:
+                    piece = cut_out(key, box, part)
+                else:
+                    if not (place.is_cpu and place.is_contiguous()):
+                        piece = torch.empty(box.sizes, dtype=place.dtype, device="cpu")
+                    incoming.append((source, _as_bytes(piece)))
+                if piece is not place:
+                    copies.append((place, piece))
+        collectives.exchange(outgoing, incoming)
+        for place, piece in copies:
+            place.copy_(piece)
 
 
 class _Plan:
@@ -186,4 +241,5 @@ def _room(size: int) -> torch.Tensor:
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    """A contiguous tensor's own memory. One of a single element may have any stride."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)

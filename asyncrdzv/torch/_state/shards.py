@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -80,19 +80,19 @@ class Stub(NamedTuple):
 
 @frozen(eq=False)
 class Bundle:
-    """One rank's shards at one commit, in one block of host memory that never changes."""
+    """One rank's shards at one commit, in one block of host memory. It is constant while kept."""
 
     #: By key: the part of the whole tensor, its dtype, and where it starts in `data`.
     index: dict[str, tuple[Box, torch.dtype, int]]
     data: torch.Tensor
 
     @classmethod
-    def copy_of(cls, tensors: Mapping[str, Any]) -> Self:
+    def copy_of(cls, tensors: Mapping[str, Any], room: Callable[[int], torch.Tensor]) -> Self:
         index, size = {}, 0
         for key, tensor in tensors.items():
             index[key] = (box := Box.of(tensor)), tensor.dtype, size
             size += -(-box.volume * tensor.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        bundle = cls(index, torch.empty(size, dtype=torch.uint8, device="cpu"))
+        bundle = cls(index, room(size))
         for key, tensor in tensors.items():
             if index[key][0].volume:
                 bundle.piece(key).copy_(local_of(tensor))
@@ -130,6 +130,8 @@ class Generation:
     bundles: dict[int, Bundle]
     #: The part that this rank writes to a checkpoint when all ranks are there to write theirs.
     duty: int | None
+    #: A checkpoint may be reading it, so its memory must not be used again.
+    lent: bool = False
 
 
 def is_dtensor(leaf: object) -> bool:

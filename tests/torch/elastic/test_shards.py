@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor, Partial, init_device_mesh
 from asyncrdzv import ConfigError, StaleRoundError, StateLostError
 from asyncrdzv.torch import ElasticState, run_elastic
 from asyncrdzv.torch._state.collectives import Collectives
-from asyncrdzv.torch._state.shard_keeper import choose_keepers
+from asyncrdzv.torch._state.shard_keeper import ShardKeeper, choose_keepers
+from asyncrdzv.torch._state.shards import Bundle, Generation
 from tests.torch.elastic.realistic import STEPS, Training, assert_same
 from tests.torch.elastic.test_property import last_word
 from tests.torch.nodes import LONG, die, job, until_status, warnings_logged
@@ -76,6 +77,34 @@ def test_ranks_die_in_the_middle_of_a_commit(start, url, undisturbed):
     faults = {"a": (2, die_in_the_next_commit), "c": (7, die_before_the_next_vote)}
     _, survivor, _ = (start(node, url, name, "abc", faults.get(name)) for name in "abc")
     assert_same(survivor.recv(), undisturbed)
+
+
+def die_after_the_next_attach():
+    attach = ElasticState.attach
+
+    def attach_and_die(state, **objects):
+        attach(state, **objects)
+        die()
+
+    ElasticState.attach = attach_and_die
+
+
+def test_a_shard_that_has_lost_its_copy_gets_a_new_one_at_once(start, url, undisturbed):
+    # b has the only copy of a's shards, and dies before any further commit.
+    faults = {"a": (3, die), "b": (2, die_after_the_next_attach)}
+    *_, last = (start(node, url, n, [], faults.get(n), sizes=(1, 3), last_call=60) for n in "abc")
+    assert_same(last.recv(), undisturbed)
+
+
+def test_memory_is_used_again_unless_a_checkpoint_may_read_it():
+    keeper, blocks = ShardKeeper(), []
+    for commit in range(5):
+        blocks.append(data := keeper.room(64))
+        keeper.generations.append(Generation([commit, 1], 1, [0], {0: Bundle({}, data)}, 0))
+        keeper.confirm()
+        if commit == 2:
+            keeper.note_loan()
+    assert [[each is data for each in blocks].index(True) for data in blocks] == [0, 1, 0, 1, 4]
 
 
 def test_ranks_that_are_preempted_with_their_copies_hand_them_on(start, url, undisturbed):
