@@ -95,7 +95,7 @@ class Round(Generic[T]):
                             self._membership, parts.backend, parts.timeout, abort_on_rejoin=True
                         )
                     )
-                self._collectives = Collectives(aborted)
+                self._collectives = Collectives(aborted, parts.timeout)
                 parts.oversight.group_has_started(self._can_spare)
                 if (outcome := self._hand_over()) is not Outcome.TRAIN:
                     return End.STAND_ASIDE if outcome is Outcome.STAND_ASIDE else End.REGROUP

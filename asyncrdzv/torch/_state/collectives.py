@@ -30,10 +30,12 @@ class Collectives:
     Whatever a method returns is sound: if the round broke on the way, it raises.
     """
 
-    def __init__(self, aborted: futures.Future[None]) -> None:
+    def __init__(self, aborted: futures.Future[None], timeout: timedelta) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.has_gloo = "cpu:gloo" in dist.get_backend_config()
         self._aborted = aborted
+        #: gloo's sends and receives must be told it, or they get only as long as it had to connect.
+        self._timeout = timeout
         self._nccl = uses_nccl()
         self._device = "cuda" if self._nccl else "cpu"
 
@@ -105,7 +107,7 @@ class Collectives:
         works = [dist.irecv(each, rank, tag=_BLOCK_TAG) for rank, each in incoming if each.numel()]
         works += [dist.isend(each, rank, tag=_BLOCK_TAG) for rank, each in outgoing if each.numel()]
         if works:
-            self._wait_aside(lambda: [work.wait() for work in works if work])
+            self._wait_aside(lambda: [work.wait(self._timeout) for work in works if work])
 
     def meet(self, timeout: timedelta | None) -> None:
         """A barrier over gloo, with a timeout of its own.
@@ -152,7 +154,7 @@ class Collectives:
             for work in works:
                 work.wait()
         else:
-            self._wait_aside(lambda: [work.wait() for work in works])
+            self._wait_aside(lambda: [work.wait(self._timeout) for work in works])
 
     def _wait_aside(self, wait: Callable[[], object]) -> None:
         """`_wait` for gloo's sends and receives, which have no future."""

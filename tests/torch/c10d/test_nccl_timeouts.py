@@ -59,8 +59,8 @@ def time_out_in_a_step(pipe, url):
                 nccl.error = ErrorType.SUCCESS
         return membership.round, state.value
 
-    def with_nccl(self, aborted, real=collectives.Collectives.__init__):
-        real(self, aborted)
+    def with_nccl(self, *args, real=collectives.Collectives.__init__):
+        real(self, *args)
         self._nccl = True
 
     nccl, collectives.Collectives.__init__ = NcclGroup(), with_nccl

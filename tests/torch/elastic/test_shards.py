@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import signal
+import time
 
 import pytest
 import torch
@@ -337,6 +338,20 @@ def test_what_cannot_be_restored_is_refused_by_name(start, url, train, message):
     error = start(alone, url, train).next()
     assert isinstance(error, ConfigError)
     assert message in str(error)
+
+
+def commit_late(pipe, url):
+    def train(membership, state):
+        state.attach(model=fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,))))
+        time.sleep(2.5 * membership.rank)  # Longer than gloo gets to connect.
+        state.commit()
+        return membership.round
+
+    return run_elastic(job(url, 2), train, ElasticState(), timeout=LONG)
+
+
+def test_the_copy_of_a_shard_may_take_as_long_as_a_collective(start, url):
+    assert [each.recv() for each in [start(commit_late, url) for _ in "ab"]] == [1, 1]
 
 
 def attach_a_stage(pipe, url):
