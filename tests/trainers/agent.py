@@ -14,6 +14,7 @@ import threading
 from torch.distributed.run import main as torchrun
 
 from asyncrdzv._cli import main as asyncrdzv
+from tests.trainers.exits import run_and_exit
 
 STUB = """
 import json, os, signal, socket, sys
@@ -66,4 +67,4 @@ def _serve(listener, alive, code):
             status, worker = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]), 0
             print(status, file=stream, flush=True)
     os.environ.update(env)
-    exec(code, {"__name__": "__main__"})
+    run_and_exit(code)

@@ -235,8 +235,9 @@ def lightning_takes_no_step_after_an_early_stop(folder, url):
 
 
 def a_node_that_comes_too_late_does_not_run_the_rest_of_the_script(folder, url):
-    BlockingRendezvous(url, run_id="job", min_nodes=1).join()
-    bridge.block(Job(url, "job").finish(linger=60))
+    with BlockingRendezvous(url, run_id="job", min_nodes=1) as first:
+        first.join()
+        bridge.block(Job(url, "job").finish(linger=60))
     late = partial(BlockingRendezvous, url, run_id="job", min_nodes=1)
     for train in (
         lambda: _hugging_face(folder, rendezvous=late()).train(),

@@ -9,7 +9,8 @@ from tests.trainers.jobs import Job
 @pytest.fixture(scope="session")
 def zygote():
     """The frameworks take many seconds to import, so only this process does, and once."""
-    with Zygote("tests.trainers.hugging_face", "tests.trainers.with_lightning") as zygote:
+    ours = [f"tests.trainers.{name}" for name in ("agent", "hugging_face", "with_lightning")]
+    with Zygote(*ours, "asyncrdzv._launcher", "torch._dynamo") as zygote:
         yield zygote
 
 

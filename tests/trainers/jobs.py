@@ -19,6 +19,7 @@ class Job:
 
     def run(self, name, code, env=None):
         env = {"NAME": name, "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+        code = f"from tests.trainers.exits import run_and_exit; run_and_exit({code!r})"
         self._processes[name] = self._zygote.start(code, stem=self.folder / name, env=env)
         return self._processes[name]
 

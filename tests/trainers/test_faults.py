@@ -18,11 +18,19 @@ WAYS = pytest.mark.parametrize("way", ["torchrun", "run", IN_PROCESS])
 BATCHES = [batch for epoch in range(settings.EPOCHS) for batch in settings.global_batches(epoch)]
 
 
+@pytest.fixture(scope="session")
+def own_results():
+    return {}
+
+
 @pytest.fixture
-def own(new_job, script):
+def own(new_job, script, own_results):
     """The result of the framework's own Trainer in one process, with its learning rates."""
-    job = new_job(script, "own")
-    return job.alone(own=True) | {"rates": [entry["rate"] for entry in job.diary()]}
+    if script not in own_results:
+        job = new_job(script, "own")
+        result = job.alone(own=True)
+        own_results[script] = result | {"rates": [entry["rate"] for entry in job.diary()]}
+    return own_results[script]
 
 
 def assert_same(result, own):
