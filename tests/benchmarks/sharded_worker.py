@@ -59,7 +59,8 @@ def main(log, node, url=None, run_id=None):
         from asyncrdzv.torch import ElasticState, run_elastic
 
         rendezvous = BlockingRendezvous(url, run_id=run_id, min_nodes=2, max_nodes=3, last_call=30)
-        run_elastic(rendezvous, in_a_round, ElasticState())
+        # A kill that cuts one of FSDP's large messages in two costs gloo's whole timeout.
+        run_elastic(rendezvous, in_a_round, ElasticState(), timeout=15)
         return
 
     def states():
