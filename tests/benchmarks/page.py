@@ -42,6 +42,9 @@ def write(page, findings, *, whole):
     elsewhere = "" if machine == _machine() else f"\n\n{_machine()}"
     tables |= {t.title: _table(t) + elsewhere for each in findings for t in each.tables}
 
+    for each in findings:
+        for path, figure in each.drawings.items():
+            _save(figure, page.parent / path)
     plot = page.parent / PLOT
     measured = {
         title: {name: timing.median for name, timing in bars.items()}
@@ -83,7 +86,6 @@ def _plotted(path):
 
 
 def _plot(path, panels):
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     heights = [len(bars) + 1 for bars in panels.values()]
@@ -106,7 +108,12 @@ def _plot(path, panels):
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     axes.set_xticks([0.01, 0.1, 1, 10, 100], ["10 ms", "100 ms", "1 s", "10 s", "100 s"])
+    _save(figure, path, Description=json.dumps(panels))
+
+
+def _save(figure, path, **metadata):
+    from matplotlib import rc_context
+
     path.parent.mkdir(exist_ok=True)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "asyncrdzv"}):
-        metadata = {"Date": None, "Creator": None, "Description": json.dumps(panels)}
-        figure.savefig(path, metadata=metadata)
+        figure.savefig(path, metadata={"Date": None, "Creator": None, **metadata})

@@ -39,12 +39,18 @@ _USUAL = "For scale: a whole undisturbed step"
 _STEPS_BEFORE, _STEPS_AFTER, _LIMIT = 6, 4, 30
 
 
-def pauses(bench):
-    if reason := obstacle():
+def cannot_run(bench):
+    """Whether a row with separate hosts and torchft must be skipped. It says why."""
+    reason = obstacle()
+    if not reason and bench.baselines and not (TORCHFT / "torchft").is_dir():
+        reason = f"no torchft in {TORCHFT}; `make bench` installs it"
+    if reason:
         print(f"  skipped: {reason}", file=sys.stderr)
-        return Findings([], [])
-    if bench.baselines and not (TORCHFT / "torchft").is_dir():
-        print(f"  skipped: no torchft in {TORCHFT}; `make bench` installs it", file=sys.stderr)
+    return bool(reason)
+
+
+def pauses(bench):
+    if cannot_run(bench):
         return Findings([], [])
     # In a process of its own, since what it imports would change the other rows.
     [(columns, theirs)] = concurrently([lambda: _measure(bench)], limit=3600)

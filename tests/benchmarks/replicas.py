@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import time
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv import BlockingRendezvous, Job
 from asyncrdzv.torch import ElasticState, run_elastic
+from tests.benchmarks import torchft_loop
 from tests.hosts.namespace import enter
 
 WIDTH, LAYERS, BATCH = 1024, 4, 8
@@ -34,6 +34,11 @@ class Server(OnHost):
 
     def status(self, url):
         return asyncio.run(Job(url, "job").status())
+
+    def tcp_store(self):
+        """Start the one that c10d's agents meet at. Returns its port."""
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        return self._store.port
 
     def lighthouse(self):
         """Start torchft's, with its least time for silence. Returns its port."""
@@ -95,36 +100,9 @@ class Replica(OnHost):
         run_elastic(rendezvous, train, state, timeout=timeout, hang_timeout=hang_timeout)
 
     def torchft(self, lighthouse):
-        from torchft import Manager, ProcessGroupGloo
-
-        parts = {"model": self._model, "optimizer": self._optimizer}
-        address, timeout = self._host.address, timedelta(seconds=COLLECTIVE_SECONDS)
-        store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
-        manager = Manager(
-            pg=ProcessGroupGloo(timeout=timeout),
-            state_dict=lambda: {name: part.state_dict() for name, part in parts.items()},
-            load_state_dict=lambda new: [parts[name].load_state_dict(new[name]) for name in parts],
-            min_replica_size=MIN_NODES,
-            timeout=timeout,
-            rank=0,
-            world_size=1,
-            store_addr=address,
-            store_port=store.port,
-            lighthouse_addr=lighthouse,
-            replica_id=self._host.name,
-            hostname=address,
-        )
-        while True:
-            manager.start_quorum()
-            self._optimizer.zero_grad()
-            self._backward(self._model)
-            # Its DDP wrapper fails an assertion when a peer goes.
-            for work in [manager.allreduce(each.grad) for each in self._model.parameters()]:
-                work.wait()
-            if manager.should_commit():
-                self._optimizer.step()
-                place = manager.participating_rank(), manager.num_participants()
-                self._note(manager.current_step(), *place)
+        parts = self._model, self._optimizer, self._backward
+        for step in torchft_loop.steps(*parts, lighthouse, self._host.address, COLLECTIVE_SECONDS):
+            self._note(*step)
 
     def _backward(self, model):
         time.sleep(3600 if self._hangs else SLEEP)

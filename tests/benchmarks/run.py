@@ -18,6 +18,7 @@ from asyncrdzv._local import custom_etcd
 from tests.benchmarks import (
     checkpoints,
     commits,
+    goodput,
     idle,
     large,
     page,
@@ -35,6 +36,7 @@ from tests.benchmarks.processes import now
 from tests.support import ROOT
 
 ROWS = {
+    "goodput": goodput.goodput,
     "first": rounds.first,
     "regroup": rounds.regroup,
     "training": training.training,
@@ -59,9 +61,7 @@ def main():
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--ours", action="store_true", help="skip torch's backends and torchft")
     parser.add_argument("--quick", action="store_true", help="one repeat, to see that a row works")
-    parser.add_argument(
-        "--page", type=Path, help="rewrite this copy of the page, pauses, after any run"
-    )
+    parser.add_argument("--page", type=Path, help="rewrite this copy of the page, after any run")
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
