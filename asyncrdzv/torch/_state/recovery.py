@@ -2,15 +2,17 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 import torch
 
+from asyncrdzv._runtime import log
 from asyncrdzv.torch._state.checksum import block_checksum, checksum
 from asyncrdzv.torch._state.contents import HEADER, Contents
 from asyncrdzv.torch._state.details import Skeleton
+from asyncrdzv.torch._state.offload import Offload
 from asyncrdzv.torch._state.packing import Packed, pack
 from asyncrdzv.torch._state.reserve import Reserve, large_blocks
 from asyncrdzv.torch._state.transfer import StateTransfer
@@ -102,7 +104,7 @@ class Recovery(Protocol):
 
 
 class CopyRecovery:
-    """Keeps a copy of the whole state, which only the next `keep` changes.
+    """Keeps a copy of the whole state in host memory, which only the next `keep` changes.
 
     A peer's state goes straight into the live objects. So a transfer that is cut short spoils
     nothing that counts, and there is never a third copy, except while a checkpoint is written.
@@ -120,6 +122,9 @@ class CopyRecovery:
         #: Memory for the next commit, for when the copy is on loan.
         self._spare: Future[list[torch.Tensor]] | None = None
         self._reserve = Reserve()
+        self._offload = Offload()
+        #: Only while `train` runs may the copy still be on its way from a GPU.
+        self._trains = False
         self.keep()
 
     @property
@@ -138,8 +143,21 @@ class CopyRecovery:
     def header(self) -> Mapping[str, Any]:
         return self._copy.layout.outline[HEADER] if self._copy else {}
 
-    def training(self, agree: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def training(self, agree: Callable[[], None]) -> Iterator[None]:
+        self._trains = True
+        try:
+            yield
+        finally:
+            self._trains, copy, self._copy = False, self._copy, None
+            if self._offload.wait():
+                self._copy = copy
+            else:
+                log.warning(
+                    "an optimizer's state was changed outside its step while commit %d was being "
+                    "copied from the GPU, so this rank holds no commit",
+                    self._commits,
+                )
 
     def hint(self) -> str:
         blocks = self._copy.blocks if self._copy else []
@@ -155,6 +173,7 @@ class CopyRecovery:
         self._copy = None
 
     def keep(self) -> None:
+        self._offload.wait()
         live, skeleton = pack(self._contents.capture_checked()), Skeleton(self._contents.values)
         spare = self._copy.blocks if self._copy else []
         if not all(loan.returned.is_set() for loan in self._loans):
@@ -165,6 +184,8 @@ class CopyRecovery:
         self._skeleton, self._commits = skeleton, self._contents.ledger.commits
         self._last_layout = live.layout
         self._copy = self._copy_of(live, [*spare, *self._reserve.take_all()])
+        if not self._trains:
+            self._offload.wait()
 
     def roll_back(self) -> None:
         if self._copy:
@@ -213,17 +234,19 @@ class CopyRecovery:
         if not self._spare:
             # Fresh memory takes longer to touch than to copy into, so do that beside the steps.
             blocks = self._copy.blocks
-            self._spare = _aside(lambda: [torch.zeros_like(block) for block in blocks])
+            self._spare = _aside(
+                lambda: [torch.zeros_like(each, pin_memory=each.is_pinned()) for each in blocks]
+            )
         return self._spare.done()
 
     def lend(self) -> Loan | None:
-        if self._copy is None:
+        if self._copy is None or not self._offload.wait():
             return None
         self._loans.append(Loan(self._copy, self._commits))
         return self._loans[-1]
 
     def _copy_of(self, live: Packed, spare: Sequence[torch.Tensor]) -> Packed:
-        return live.copy(spare)
+        return self._offload.copy(live, spare, self._contents.values)
 
     def _before_overwriting(self, blocks: Sequence[torch.Tensor]) -> None:
         """These blocks of the live state are about to get another commit's bytes."""

@@ -77,3 +77,24 @@ def test_a_fault_an_arrival_and_a_preemption_change_no_weight(start, url, settin
         weights, seen, world_size = node.recv()
         assert weights == pytest.approx(expected, abs=1e-9)
         assert (seen, world_size) == ([1] * 156, 3)
+
+
+def memory_of_commits(pipe, url):
+    def train(membership, state):
+        state.model(torch.ones(1024).cuda()).sum().backward()
+        state.optimizer.step()
+        before = torch.cuda.memory_allocated()
+        for _ in range(2):
+            state.commit()
+            state.optimizer.step()
+        return torch.cuda.memory_allocated() - before
+
+    model = torch.nn.Linear(1024, 1024).cuda()
+    state = ElasticState(model=model, optimizer=torch.optim.Adam(model.parameters()))
+    return run_elastic(job(url, 1), train, state)
+
+
+def test_a_commit_takes_none_of_the_gpus_memory(start, url):
+    assert (
+        start(memory_of_commits, url).recv() < 2**20
+    )  # The optimizer's state has eight times that.

@@ -1,0 +1,108 @@
+"""The way of a commit from a GPU to the host, with the CPU posing as a GPU that is slow."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from asyncrdzv.torch import ElasticState
+from asyncrdzv.torch._state import offload
+from asyncrdzv.torch._state.checksum import checksum
+from asyncrdzv.torch._state.contents import Contents
+from asyncrdzv.torch._state.recovery import CopyRecovery
+
+
+class Stream:
+    """One that is not the program's own puts its copies off until somebody waits for it."""
+
+    def __init__(self, device=None):
+        self.pending = []
+
+    def flush(self):
+        while self.pending:
+            self.pending.pop(0)()
+
+    def wait_stream(self, other):
+        other.flush()
+
+
+class Event:
+    def record(self, stream):
+        self.synchronize = stream.flush
+
+
+@pytest.fixture
+def second(monkeypatch):
+    own, second, copy = Stream(), Stream(), torch.Tensor.copy_
+
+    @contextlib.contextmanager
+    def on(stream):
+        def put_off(target, source, non_blocking):
+            stream.pending.append(lambda: copy(target, source))
+
+        with monkeypatch.context() as patch:
+            if stream is second:
+                patch.setattr(torch.Tensor, "copy_", put_off)
+            yield
+
+    gpu = SimpleNamespace(
+        Stream=lambda device: second, Event=Event, stream=on, current_stream=lambda device: own
+    )
+    monkeypatch.setattr(offload, "_GPU", "cpu")
+    monkeypatch.setattr(torch, "get_device_module", lambda device: gpu)
+    return second
+
+
+@pytest.fixture
+def state():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    return ElasticState(model=model, optimizer=torch.optim.Adam(model.parameters()))
+
+
+def step(state):
+    state.model(torch.randn(8, 4)).square().sum().backward()
+    state.optimizer.step()
+
+
+def test_a_step_waits_for_the_copy_of_the_optimizers_state(second, state):
+    recovery = CopyRecovery(Contents(state))
+    with recovery.training(None):
+        step(state)
+        recovery.keep()
+        committed = checksum(state.state_dict())
+        assert len(second.pending) == 4 * 3  # Each parameter's count of steps and two averages.
+        step(state)
+
+    recovery.roll_back()
+
+    assert checksum(state.state_dict()) == committed
+    assert not state.optimizer._optimizer_step_pre_hooks
+
+
+def test_a_checkpoint_gets_a_copy_that_has_arrived(second, state):
+    recovery = CopyRecovery(Contents(state))
+    with recovery.training(None):
+        step(state)
+        recovery.keep()
+        saved = recovery.lend().packed.tree()["optimizer"]["state"]
+        assert checksum(saved) == checksum(state.optimizer.state_dict()["state"])
+
+
+def test_a_copy_that_may_be_spoilt_does_not_count_and_the_next_is_not_put_off(second, state):
+    recovery = CopyRecovery(Contents(state))
+
+    def commit_and_reset():
+        with recovery.training(None):
+            step(state)
+            recovery.keep()
+            committed = checksum(state.state_dict())
+            state.optimizer.state[state.model[0].weight]["exp_avg"].zero_()
+        return committed
+
+    commit_and_reset()
+    assert recovery.commits == -1
+
+    committed = commit_and_reset()
+    recovery.roll_back()
+    assert checksum(state.state_dict()) == committed
