@@ -30,7 +30,7 @@ FAULTS = {"kill": "A kill", "preempt": "A preemption", "silence": "A silent host
 HOSTS, SEED = 3, 0
 #: The seconds from one fault to the next, and from a fault until its replacement is started.
 PERIOD, REPLACEMENT = 15, 3
-_WARM_UP, _LIMIT = 8, 120
+_WARM_UP, _LIMIT = 10, 120
 
 _OUR_CONF = "last_call=1,lease_ttl=2,unreachable_timeout=1,straggler_timeout=1"
 _THEIR_CONF = "is_host=0,last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=2"

@@ -15,11 +15,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-WIDTH, LAYERS, BATCH = 512, 4, 8
+WIDTH, LAYERS, BATCH = 256, 4, 8
 #: Stands for a step's work on a GPU, during which the cores are free.
 SLEEP = 0.2
 PATIENCE = 2
-STEPS_PER_CHECKPOINT = 10
+#: The best interval is the root of twice what one costs times the time between restarts.
+STEPS_PER_CHECKPOINT = 2
 
 
 class Training:
