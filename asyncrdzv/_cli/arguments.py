@@ -1,12 +1,13 @@
 """The command line."""
 
 import argparse
+import difflib
 import os
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from asyncrdzv._cli.run import add_flags
 from asyncrdzv._runtime.text import redacted
@@ -17,7 +18,16 @@ _EXIT_CODES = (
 
 
 class _Parser(argparse.ArgumentParser):
-    """A parser whose errors show no password."""
+    """A parser whose errors show no password, and the usage of the command that they are in."""
+
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+        parsed, unknown = super().parse_known_args(*args, **kwargs)
+        if unknown:
+            flags = re.findall(r"--[\w-]+", self.format_help())
+            nearest = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
+            advice = f"; the nearest flag is {nearest[0]}" if nearest else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
+        return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
         super().error(redacted(message))

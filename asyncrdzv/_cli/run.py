@@ -140,7 +140,9 @@ def _options(args: argparse.Namespace) -> Options:
     if args.preload and args.no_standby:
         raise ConfigError("--preload is for standbys, and --no-standby turns them off; keep one")
     if not (args.module or args.no_python or os.path.exists(args.script)):
-        raise ConfigError(f"there is no script {args.script!r}; for a module, give -m")
+        is_python = re.fullmatch(r"python[\d.]*", args.script)
+        advice = "leave that word out" if is_python else "for a module, give -m"
+        raise ConfigError(f"there is no script {args.script!r}; {advice}")
     if args.health_check is not None and not args.health_check.strip():
         raise ConfigError("--health-check needs a command")
     nnodes, endpoint = parse_hosts("--nnodes", args.nnodes), _endpoint(args)

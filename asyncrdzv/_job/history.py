@@ -107,6 +107,8 @@ def summary(history: History) -> Iterator[str]:
         lost = sum(each.seconds_lost or 0 for each in history.rounds)
         share = f"{history.training_share:.1%}"
         yield f"{share} of the time went to training, and {duration(lost)} to regroups"
+        if all(each.commit is None for each in history.rounds):
+            yield "that counts the start of new workers, and any steps they repeat, as training"
     if worst := list(itertools.islice(history.failing_hosts.items(), 5)):
         hosts = ", ".join(f"{printable(host)} ({count})" for host, count in worst)
         yield f"the hosts that failed most: {hosts}"

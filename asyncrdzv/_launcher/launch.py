@@ -72,6 +72,8 @@ async def _run_mode(options: Options, stop: StopRequest) -> None:
     size = await first_of(lambda: count_workers(options.nproc_per_node), stop.wait)
     if size is None:
         return
+    if options.shown and min(options.shown) >= size:
+        log.warning("--local-ranks-filter names none of the %d workers, so none is shown", size)
     if size > 1 and "OMP_NUM_THREADS" not in os.environ:
         log.warning("each worker gets OMP_NUM_THREADS=1; set that variable to give them more")
         os.environ["OMP_NUM_THREADS"] = "1"

@@ -174,7 +174,7 @@ class Restarting:
             await self._host.stay_out(complaint, report)
         if excused:
             return
-        node.say_error(str(failure))
+        node.say_error(str(failure), reason="died" if failure.is_its_own else "error")
         if self._restarts == most:
             raise HostFailedError(f"a worker has failed, and no restart is left of {most}", report)
         self._restarts += 1

@@ -93,10 +93,7 @@ class View:
         """Why the round ends, for the history: the first few reasons."""
         planner, found = self.planner, []
         for member, fate in self._departed:
-            words = self._words.get(member.registration)
-            # A rank that was found hung may have woken up, and gone for another reason since.
-            fits = words and fate != "evicted" and (words.reason == "hung") == (fate == "hung")
-            found.append(_ending(member, words if words and fits else LastWords(fate)))
+            found.append(_ending(member, _explain(fate, self._words.get(member.registration))))
         for registration, words in self._words.items():
             if registration in planner.rejoined and words.reason != "hung":
                 found.append(_ending(planner.rejoined[registration], words))
@@ -174,6 +171,18 @@ def _address(node: Member | RosterEntry) -> str:
 
 def _load_words(registration: bytes, fields: Any) -> dict[int, LastWords]:
     return {int(registration, 16): LastWords.load(fields)}
+
+
+def _explain(fate: str, words: LastWords | None) -> LastWords:
+    """Why a rank has gone, given what its mark or its lease says."""
+    if words is None or fate == "evicted":
+        return LastWords(fate)
+    if (words.reason == "hung") == (fate == "hung"):
+        return words
+    # It may have woken up and gone for another reason, or an operator may have killed it.
+    if words.reason == "hung" and fate == "died":
+        return LastWords(fate, f"before that, it was found hung:\n{words.detail}")
+    return LastWords(fate)
 
 
 def _ending(member: Member, words: LastWords) -> Ending:

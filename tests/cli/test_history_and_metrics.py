@@ -27,12 +27,13 @@ async def test_history_shows_rounds_totals_and_errors_as_text(url):
     await b.__aexit__(ValueError, ValueError(f"{NASTY}\nsecond line"), None)
     await a.join()
     result = await run("history", "job")
-    head, first, second, _, share, hosts, _, *details = result.rows
+    head, first, second, _, share, caveat, hosts, _, *details = result.rows
     assert head == "ROUND BEGAN LASTED SIZE COMMIT LOST WHY IT ENDED"
     when = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
     assert re.fullmatch(rf"1 {when} \S+ s 2 - \S+ s 'b' on gpu-1 raised an error", first)
     assert re.fullmatch(rf"2 {when} - 1 - - still running", second)
     assert re.match(r"[\d.]+% of the time went to training", share)
+    assert "the start of new workers" in caveat
     assert hosts == "the hosts that failed most: gpu-1 (1)"
     assert details[1:] == [repr(f"ValueError: {NASTY}"), "second line"]
     found = json.loads((await run("history", "job", "--json")).out)

@@ -103,7 +103,7 @@ def test_training_comes_through_every_fault_with_an_undisturbed_runs_weights(sit
     else:
         assert causes[1][0] == "error"  # On whichever host a collective has timed out first.
         assert causes[:1] + causes[2:] == [
-            ("error", "b"),
+            ("died", "b"),
             ("died", "b"),
             ("arrived", "c"),
             ("unreachable", "c"),

@@ -105,3 +105,17 @@ def test_what_goes_wrong_later_gets_one_line_too(launchers, flags, status, messa
     assert message in launcher.output.splitlines()[-1]
     assert "Traceback" not in launcher.output
     assert "secret" not in launcher.output
+
+
+def test_a_mistyped_flag_gets_the_nearest_one(capsys):
+    with pytest.raises(SystemExit):
+        options("--max-retsarts", "2", __file__)
+
+    said = capsys.readouterr().err
+    assert said.startswith("usage: asyncrdzv run")
+    assert said.endswith("--max-retsarts; the nearest flag is --max-restarts\n")
+
+
+def test_the_word_python_is_not_taken_for_a_module():
+    with pytest.raises(ConfigError, match="no script 'python3'; leave that word out"):
+        options("python3", __file__)

@@ -63,7 +63,7 @@ def test_a_host_pays_for_its_own_failures_and_the_job_goes_on_when_it_gives_up(l
     assert flaky.status() == 1
     launchers.complete(launchers.world(sound), sound)
     first, second, _ = (past.endings[0] for past in launchers.history().rounds)
-    assert (first.reason, first.host) == (second.reason, second.host) == ("error", "a")
+    assert (first.reason, first.host, second.reason, second.host) == ("died", "a", "error", "a")
     assert first.detail == "the worker of rank 0 was killed by SIGKILL"
     assert second.detail == "the worker of rank 0 exited with 1: RuntimeError: bad batch"
 

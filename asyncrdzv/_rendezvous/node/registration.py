@@ -26,7 +26,7 @@ from asyncrdzv._runtime import Tasks, Work, bridge, log
 from asyncrdzv._runtime.time import NEVER, Deadline
 from asyncrdzv.errors import EvictedError, RendezvousError
 
-_WHY_LOST = "its lease lapsed, it was unreachable or a straggler, or the run has gone"
+_WHY_LOST = "it hung, was unreachable or a straggler, its lease lapsed, or the run has gone"
 
 
 class MasterAddress(NamedTuple):

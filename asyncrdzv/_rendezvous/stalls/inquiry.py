@@ -33,6 +33,13 @@ def _question(round: RoundState) -> bytes:
     return encode({"token": round.token})
 
 
+def _innermost(stack: str) -> str:
+    """As many whole lines as the history keeps."""
+    if len(stack) <= MOST_DETAIL:
+        return stack
+    return stack[-MOST_DETAIL:].split("\n", 1)[-1]
+
+
 class Inquiry:
     """Lasts for as long as its rank waits. A round has at most one at a time."""
 
@@ -122,7 +129,7 @@ class Inquiry:
             finding = Finding(round.token, reason, time.time() - max(ranks.values()), lines)
             parts = [put(job.keys.stall_finding, finding, round.lease)]
             for rank, _, stack in lines if reason == "hung" else ():
-                words = LastWords.of("hung", stack[-MOST_DETAIL:] or "it did not answer")
+                words = LastWords.of("hung", _innermost(stack) or "it did not answer")
                 parts += job.last_words(round.record.roster[rank].registration, words, round.lease)
         await round.connection.txn(round.fence, parts, deadline=NEVER)
         self._named = named

@@ -16,6 +16,8 @@ from asyncrdzv.torch._c10d.abort import CALLERS_OF_COLLECTIVES, all_groups, coll
 
 _C10D = "torch.distributed.distributed_c10d"
 _OUR_STATE, _OUR_COLLECTIVES = "asyncrdzv.torch._state", "asyncrdzv.torch._state.collectives"
+#: Their frames are the same for every rank, and would crowd out the user's.
+_AROUND_TRAIN = "asyncrdzv.torch._elastic.loop", "asyncrdzv.torch._elastic.round"
 _MESSAGES = re.compile("send|recv|monitored_barrier")
 _TELL_SECONDS = 1.0
 
@@ -103,7 +105,11 @@ def _look_at(thread: int, counts: dict[str, int]) -> Whereabouts:
         place,
         operation,
         counts,
-        [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames],
+        [
+            (frame.f_code.co_filename, line, frame.f_code.co_name)
+            for (frame, line), module in zip(frames, modules, strict=True)
+            if module not in _AROUND_TRAIN
+        ],
         top and top.f_lasti,
         exempt=ours not in (None, _OUR_COLLECTIVES),
     )

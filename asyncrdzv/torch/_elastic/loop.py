@@ -219,7 +219,8 @@ class Run(Generic[T]):
                     ending.remember(job, self._round.handle.token, self._linger)
                 else:
                     log.warning(
-                        "nothing left to train: other nodes or an operator finished the run"
+                        "nothing left to train: other nodes or an operator finished the run; to "
+                        "train on, use another run_id, or wait for its linger (30 s by default)"
                     )
                 return None
             except JoinTimeoutError as error:

@@ -146,7 +146,7 @@ class Handler(RendezvousHandler):
             restart_policy.judge(self._membership, node.config, own_fault)
         ):
             return True
-        node.say_error(failure)
+        node.say_error(failure, reason="died" if own_fault else "error")
         return False
 
     def _announce_stop(self) -> None:
