@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
@@ -78,8 +79,11 @@ def check_data(folder: Path, settings: Mapping[str, int]) -> None:
 
 
 def _of_all_ranks(value: int) -> list[int]:
-    values = [value]
-    if dist.is_initialized():
-        values *= dist.get_world_size()
-        dist.all_gather_object(values, value)
-    return values
+    if not dist.is_initialized():
+        return [value]
+    on_cpu = "gloo" in dist.get_backend_config()
+    device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
+    values = torch.zeros(dist.get_world_size(), dtype=torch.int64, device=device)
+    values[dist.get_rank()] = value
+    dist.all_reduce(values)
+    return values.tolist()
