@@ -1,6 +1,7 @@
 """The share of its steps that a job keeps while one fault follows another, in four ways to run."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -30,7 +31,7 @@ FAULTS = {"kill": "A kill", "preempt": "A preemption", "silence": "A silent host
 HOSTS, SEED = 3, 0
 #: The seconds from one fault to the next, and from a fault until its replacement is started.
 PERIOD, REPLACEMENT = 15, 3
-_WARM_UP, _LIMIT = 10, 120
+_WARM_UP, _LIMIT = 14, 120
 
 _OUR_CONF = "last_call=1,lease_ttl=2,unreachable_timeout=1,straggler_timeout=1"
 _THEIR_CONF = "is_host=0,last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=2"
@@ -45,16 +46,20 @@ class Fault(NamedTuple):
 
 
 class Curve(NamedTuple):
-    usual_step: float
-    #: When each step was made, and the job's count of steps then. Both are 0 at the start.
-    points: list[tuple[float, int]]
+    """When each step was made, and the job's count of steps then. Both are 0 at the start."""
 
-    def steps_at(self, moment):
-        return [count for at, count in self.points if at <= moment][-1]
+    points: list[tuple[float, int]]
+    #: The same for the undisturbed job beside it.
+    undisturbed: list[tuple[float, int]]
 
     def lost(self, start, end):
         """In seconds."""
-        return end - start - (self.steps_at(end) - self.steps_at(start)) * self.usual_step
+        kept, usual = (_steps_at(each, end) - _steps_at(each, start) for each in self)
+        return (end - start) * (1 - kept / usual)
+
+
+def _steps_at(points, moment):
+    return [count for at, count in points if at <= moment][-1]
 
 
 def schedule(repeats):
@@ -84,7 +89,8 @@ def goodput(bench):
         for n, fault in enumerate(faults):
             losses[fault.kind].append(curve.lost(n * PERIOD, (n + 1) * PERIOD))
         means = (f"{statistics.mean(each):.1f} s" for each in losses.values())
-        rows.append([title, f"{1 - lost[name]:.0%}", duration(curve.usual_step), *means])
+        step = duration(end / _steps_at(curve.undisturbed, end))
+        rows.append([title, f"{1 - lost[name]:.0%}", step, *means])
 
     def loses(name, goal, most):
         met = None if most is None else lost[name] <= most
@@ -110,26 +116,21 @@ def _measure(name, faults):
     if name == THEIRS:
         sys.path.append(str(TORCHFT))
         title += f" {version('torchft')}"
-    with _Job(name) as job:
+    # Side by side, so that whatever slows this machine slows both.
+    with _Job(name) as job, _Job(name) as undisturbed:
         job.wait_for_all()
-        time.sleep(_WARM_UP)  # Standbys make their imports.
-        sleep_until(start := now() + _WARM_UP)
+        undisturbed.wait_for_all()
+        sleep_until(start := now() + _WARM_UP)  # Standbys make their imports.
         for fault in faults:
             sleep_until(start + fault.at)
             job.strike(fault.kind, victim := job.hosts[fault.seniority])
             sleep_until(start + fault.at + REPLACEMENT)
             job.replace(fault.kind, victim)
         sleep_until(start + len(faults) * PERIOD)
-        steps = job.journal.read("step")
-
-    if len({each.sum for each in steps[-2 * HOSTS :] if each.step == steps[-1].step}) > 1:
-        raise Failure("the weights differ")
-    calm = [each for each in steps if start - _WARM_UP < each.time <= start]
-    calm = [each for each in calm if each.node == calm[0].node]
-    first = calm[-1]
-    usual = (first.time - calm[0].time) / (first.step - calm[0].step)
-    later = [(each.time - start, each.step - first.step) for each in steps if each.time > start]
-    return title, Curve(usual, [(0, 0), *later])
+        curve = Curve(job.progress(start), undisturbed.progress(start))
+    if max(b - a for (a, _), (b, _) in itertools.pairwise(curve.undisturbed)) > 1:
+        raise Failure("the undisturbed job stood still, so this machine is too busy")
+    return title, curve
 
 
 class _Job:
@@ -161,6 +162,13 @@ class _Job:
             if now() > deadline:
                 raise Failure(f"no world of {HOSTS} in {_LIMIT} s")
             time.sleep(0.5)
+
+    def progress(self, start):
+        steps = self.journal.read("step")
+        if len({each.sum for each in steps[-2 * HOSTS :] if each.step == steps[-1].step}) > 1:
+            raise Failure("the weights differ")
+        first = [each.step for each in steps if each.time <= start][-1]
+        return [(0, 0), *((s.time - start, s.step - first) for s in steps if s.time > start)]
 
     def strike(self, kind, host):
         if kind == "hang":
@@ -230,8 +238,8 @@ def _draw(curves, faults, end):
     colors = "#1f6feb", "#7fb2ff", "#e8702a", "#8a4a22"
     for (title, curve), color in zip(curves, colors, strict=False):
         axes.plot(*zip(*curve.points, strict=True), label=title.replace("`", ""), color=color)
-    fastest = min(curve.usual_step for _, curve in curves)
-    axes.plot([0, end], [0, end / fastest], ":", color="#555555", label="undisturbed")
+    most = max(_steps_at(curve.undisturbed, end) for _, curve in curves)
+    axes.plot([0, end], [0, most], ":", color="#555555", label="undisturbed")
     axes.set(xlabel="Seconds", ylabel="Steps kept", xlim=(0, end))
     above = axes.secondary_xaxis("top")
     above.set_xticks([each.at for each in faults], [each.kind for each in faults], fontsize=8)

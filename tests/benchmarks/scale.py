@@ -178,7 +178,7 @@ def _largest(small, large):
     rows = [
         ["KV requests", number(large["requests"] * MAX_NODES)],
         ["Watch events", number(large["events"] * MAX_NODES)],
-        [f"Roster, at {size(per_seat)} a seat", size(per_seat * MAX_NODES)],
+        [f"Roster, at {size(per_seat)} a node", size(per_seat * MAX_NODES)],
         ["Bytes from etcd to all nodes", size(total)],
         ["Time to send those at 10 Gbit/s", duration(total * 8 / 10e9)],
         ["The same at 100 Gbit/s", duration(total * 8 / 100e9)],
