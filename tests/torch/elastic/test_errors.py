@@ -2,6 +2,8 @@
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from types import SimpleNamespace
 from unittest import mock
 
@@ -199,3 +201,27 @@ def follows_the_record_with_a_bug(pipe, url):
 
 def test_a_node_that_cannot_tell_whether_the_run_has_trained_does_not_start_it(start, url):
     assert str(start(follows_the_record_with_a_bug, url).next()) == "a bug of my own"
+
+
+def send_late(membership, state):
+    group, first, second = dist.new_group(), torch.zeros(1), torch.zeros(1)
+    if membership.rank:
+        time.sleep(3)
+        dist.send(torch.ones(1), 0)
+        dist.send(torch.ones(1), 0, group)
+    else:
+        works = dist.irecv(first, 1), dist.irecv(second, 1, group)
+        with ThreadPoolExecutor() as beside:
+            in_new_group = beside.submit(works[1].wait)
+            works[0].wait(timedelta(seconds=LONG))
+            in_new_group.result()
+    return membership.round, (first + second).item()
+
+
+def run_plainly(pipe, url, train):
+    return run_elastic(job(url, 2), train, ElasticState(), timeout=LONG)
+
+
+def test_the_manuals_two_ways_to_wait_long_for_a_message(start, url):
+    nodes = [start(run_plainly, url, send_late) for _ in range(2)]
+    assert sorted(node.recv() for node in nodes) == [(1, 0), (1, 2)]

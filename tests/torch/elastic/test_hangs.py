@@ -130,6 +130,16 @@ def test_the_hung_ranks_are_named_and_nobody_else(start, url, scene, hung):
     assert "'a' (rank 0)" not in logs[0]
 
 
+def test_the_history_keeps_the_stack_of_a_hung_rank_that_is_killed(start, url):
+    _, b = [start(in_a_group, url, name, most_hang, 2) for name in "ab"]
+    stall_when(url, "b")
+    b.signal(signal.SIGKILL)
+    asyncio.run(status_when(url, lambda status: status.state != "current"))
+    ending = asyncio.run(Job(url, "job").history()).rounds[0].endings[0]
+    assert (ending.reason, ending.node_id) == ("died", "b")
+    assert "in the_slow_function" in ending.detail
+
+
 def freeze_then_wait(pipe, name):
     if name == "b":
         signal.raise_signal(signal.SIGSTOP)
@@ -242,6 +252,7 @@ def test_the_others_go_on_without_waiting_for_stragglers(start, url, scene, hung
     assert a.recv()[1] == 3 - len(hung)
     found = [each for past in endings(url) for each in past if each[0] != "finished"]
     assert sorted(found) == [("hung", name) for name in hung]
+    assert "_elastic/round.py" not in str(asyncio.run(Job(url, "job").history()))
 
 
 def hang_and_come_back(pipe, name, membership, state):
