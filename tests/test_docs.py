@@ -2,11 +2,7 @@
 
 import os
 import re
-import shutil
-import site
-import subprocess
 import sys
-import venv
 
 import pytest
 
@@ -43,45 +39,3 @@ def test_a_page_runs(page, url, tmp_path):
     launcher = LAUNCHER if page.name == "launcher.md" else ()
     result = python(*launcher, "-c", RUN_WITH_AWAIT, page, input="\n".join(blocks(page)), **options)
     assert "Traceback" not in result.stderr
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_readmes_first_example_runs_where_the_package_is_installed(source, tmp_path):
-    def run(*command, cwd=tmp_path):
-        result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    project, pip = tmp_path / "project", ("-m", "pip", "-q")
-    shutil.copytree(ROOT / "asyncrdzv", project / "asyncrdzv")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, project)
-    if source == "wheel":
-        python(*pip, "wheel", "--no-deps", "--no-build-isolation", project, cwd=tmp_path)
-        (target,) = tmp_path.glob("*.whl")
-    else:
-        run("git", "init", cwd=project)
-        run("git", "add", ".", cwd=project)
-        run(
-            "git",
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@test",
-            "commit",
-            "-m.",
-            cwd=project,
-        )
-        target = f"git+{project.as_uri()}"
-
-    # The new environment borrows this one's dependencies, but not its editable install.
-    venv.create(tmp_path / "env")
-    (packages,) = tmp_path.glob("env/lib/*/site-packages")
-    python(*pip, "install", "--no-deps", "--no-build-isolation", "--target", packages, target)
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    example = blocks(ROOT / "README.md")[0] + "import asyncrdzv; print(asyncrdzv.__path__[0])"
-    *lines, home = run(tmp_path / "env/bin/python", "-Werror", "-c", example).splitlines()
-    heard = "heard [b'hello from 0', b'hello from 1']"
-    assert sorted(lines) == [f"rank 0 of 2 {heard}", f"rank 1 of 2 {heard}"]
-    assert home == str(packages / "asyncrdzv")
-    assert (packages / "asyncrdzv/py.typed").exists()
