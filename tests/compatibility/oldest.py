@@ -14,6 +14,8 @@ def lower_bounds():
     bounds = {}
     for requirements in (project["dependencies"], *extras):
         for requirement in requirements:
+            if requirement.startswith(f"{project['name']}["):  # Another of these extras.
+                continue
             if not (match := re.match(r"([\w.-]+)>=([\d.]+)", requirement)):
                 raise ValueError(f"give {requirement!r} in {PYPROJECT} a lower bound, with >=")
             bounds[match[1]] = match[2]
