@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import uuid
 
 import pytest
@@ -17,6 +18,8 @@ def pytest_configure():
     find_etcd()  # It may have to be downloaded: once, and while DNS still works.
     # torch looks up the name of each TCPStore peer. Keep that from DNS, which can take seconds.
     os.environ["RES_OPTIONS"] = "attempts:0"
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
