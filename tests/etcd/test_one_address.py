@@ -21,7 +21,8 @@ class Cluster:
     def __init__(self):
         self.etcd = custom_etcd(members=3, flags=lambda i: [f"--listen-peer-urls=unix://real{i}:0"])
         self._relays = [Relay(lambda caller, i=i: self._connect(caller, i)) for i in range(3)]
-        self._outcast = None
+        #: By process id. The relays still ask while the cluster stops.
+        self._members, self._outcast = [], None
 
     async def start(self, stack):
         starting = asyncio.create_task(stack.enter_async_context(self.etcd))
@@ -31,14 +32,14 @@ class Cluster:
         await starting
 
     def cut_off(self, member):
-        self._outcast = member
+        self._members, self._outcast = [each.pid for each in self.etcd.members], member.pid
         for index, relay in enumerate(self._relays):
             relay.cut(lambda caller, index=index: self._is_cut(caller, index))
 
     def _is_cut(self, caller, index):
         with contextlib.suppress(OSError):
             (pid,) = struct.unpack("i", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
-            return self._outcast and self._outcast.pid in (pid, self.etcd.members[index].pid)
+            return self._outcast and self._outcast in (pid, self._members[index])
 
     async def _connect(self, caller, index):
         if self._is_cut(caller, index):

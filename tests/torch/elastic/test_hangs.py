@@ -24,6 +24,7 @@ from asyncrdzv.torch._c10d.abort import abort_collectives
 from tests.cli.command import run
 from tests.support import counting, ids, status_when
 from tests.torch.nodes import LONG, job, starter, total
+from tests.torch.zygote import eventually
 
 
 @pytest.fixture
@@ -130,16 +131,6 @@ def test_the_hung_ranks_are_named_and_nobody_else(start, url, scene, hung):
     assert "'a' (rank 0)" not in logs[0]
 
 
-def test_the_history_keeps_the_stack_of_a_hung_rank_that_is_killed(start, url):
-    _, b = [start(in_a_group, url, name, most_hang, 2) for name in "ab"]
-    stall_when(url, "b")
-    b.signal(signal.SIGKILL)
-    asyncio.run(status_when(url, lambda status: status.state != "current"))
-    ending = asyncio.run(Job(url, "job").history()).rounds[0].endings[0]
-    assert (ending.reason, ending.node_id) == ("died", "b")
-    assert "in the_slow_function" in ending.detail
-
-
 def freeze_then_wait(pipe, name):
     if name == "b":
         signal.raise_signal(signal.SIGSTOP)
@@ -207,6 +198,19 @@ def test_status_names_the_hung_rank_also_after_the_others_have_given_up(start, u
     assert r"<b>[red]\x1b[2J.py:1 in <module>" in shown.out
     assert "\x1b" not in shown.out
     assert "&lt;b&gt;[red]" in status._repr_html_()
+
+
+def test_the_history_keeps_the_stack_of_a_hung_rank_that_is_killed(start, url):
+    def deaths():
+        [past] = asyncio.run(Job(url, "job").history()).rounds
+        return [each for each in past.endings if each.reason == "died"]
+
+    _, b = [start(time_out_on_a_hung_rank, url, name) for name in "ab"]
+    stall_when(url, "b")
+    b.signal(signal.SIGKILL)
+    [death] = eventually(deaths)
+    assert death.node_id == "b"
+    assert "in give_up_when_told" in death.detail
 
 
 def train_with(pipe, url, name, scene, size=3, **options):
