@@ -14,8 +14,8 @@ from asyncrdzv._launcher.worker import Place, Standby, Worker, obstacle_to_stand
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 
-#: How long new workers have the cores to themselves, before their successors begin to import.
-_HEAD_START = 2.0
+#: How long a new worker runs its script before its successor begins to import.
+_HEAD_START = 0.5
 #: A standby that has lived for so long is no part of a series of deaths.
 _SETTLED = 60.0
 
@@ -32,20 +32,16 @@ class Bench:
     async def warm_up(self) -> None:
         """Start the first, and wait for its imports."""
         standby = self._waiting()
-        if problem := await first_of(standby.get_ready, standby.child.ended.wait):
-            raise ConfigError(f"a standby {problem}; check --preload, or give --no-standby")
-        self.keep_filled(after=0)
+        await standby.ready.wait()
+        if standby.problem:
+            raise ConfigError(f"a standby {standby.problem}; check --preload, or give --no-standby")
+        self._keep_filled(None)
 
     def take(self) -> Standby:
         """The one that waits, however far it has come, or else a new one."""
-        self.rest()
         standby, self._standby = self._waiting(), None
+        self._keep_filled(standby)
         return standby
-
-    def keep_filled(self, after: float) -> None:
-        self.rest()
-        self._keeping = anyio.CancelScope()
-        self._tasks.start_soon(self._keep, self._keeping, after)
 
     def rest(self) -> None:
         """Start no more."""
@@ -56,27 +52,29 @@ class Bench:
         if self._standby:
             self._standby.child.signal(signal.SIGKILL)
 
-    async def _keep(self, scope: anyio.CancelScope, pause: float) -> None:
+    def _keep_filled(self, predecessor: Standby | None) -> None:
+        self.rest()
+        self._keeping = anyio.CancelScope()
+        self._tasks.start_soon(self._keep, self._keeping, predecessor)
+
+    async def _keep(self, scope: anyio.CancelScope, predecessor: Standby | None) -> None:
         deaths = 0
         with scope:
+            if predecessor:  # The whole job waits for that one, which may still be importing.
+                await predecessor.ready.wait()
+                await anyio.sleep(_HEAD_START)
             while True:
-                await anyio.sleep(pause)
                 began, child = anyio.current_time(), self._waiting().child
                 await child.ended.wait()
                 deaths = 1 if anyio.current_time() - began > _SETTLED else deaths + 1
-                pause = back_off(deaths)
                 log.warning("a standby %s, and is replaced", how_it_ended(child.poll() or 0))
+                await anyio.sleep(back_off(deaths))
 
     def _waiting(self) -> Standby:
         if self._standby is None or self._standby.child.poll() is not None:
             self._standby = self._place.start_standby()
-            self._tasks.start_soon(self._close_after, self._standby)
+            self._tasks.start_soon(self._standby.follow)
         return self._standby
-
-    @staticmethod
-    async def _close_after(standby: Standby) -> None:
-        await standby.child.ended.wait()
-        standby.close()
 
 
 class Crew:
@@ -124,7 +122,6 @@ class Crew:
             standby = self._benches[local_rank].take()
             standby.release(env, logs)
             child = standby.child
-            self._benches[local_rank].keep_filled(after=_HEAD_START)
         else:
             child = self._places[local_rank].start_cold(env, logs)
         self._tasks.start_soon(logs.tee, child.ended)

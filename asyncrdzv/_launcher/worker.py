@@ -10,12 +10,15 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+import anyio
+
 from asyncrdzv._agent import restart_policy
 from asyncrdzv._launcher import programs
 from asyncrdzv._launcher.children import Child, Children, how_it_ended
 from asyncrdzv._launcher.failure import Failure, Uncaught
 from asyncrdzv._launcher.logs import WorkerLogs
 from asyncrdzv._launcher.options import Options
+from asyncrdzv._launcher.waiting import first_of
 
 _HOOK = Path(__file__).with_name("hook")
 
@@ -106,21 +109,27 @@ class Standby:
         self.child = child
         self._channel = channel
         self._channel.setblocking(False)
+        #: Set once it has made its imports, or has died.
+        self.ready = anyio.Event()
+        #: What it could not do, if anything.
+        self.problem = ""
 
-    async def get_ready(self) -> str:
-        """Wait until it has made its imports or has died. Returns what it could not do, if any."""
+    async def follow(self) -> None:
+        """Hear what it says, and return once it has ended."""
+        with self._channel:
+            await first_of(self._listen, self.child.ended.wait)
+            self.ready.set()
+            await self.child.ended.wait()
+
+    async def _listen(self) -> None:
         said = b""
         with contextlib.suppress(ConnectionError):
             while more := await asyncio.get_running_loop().sock_recv(self._channel, 1 << 16):
                 if (said := said + more).endswith(b"\n"):
-                    return str(json.loads(said))
-        return ""
+                    self.problem = str(json.loads(said))
+                    return
 
     def release(self, env: Mapping[str, str], logs: WorkerLogs) -> None:
         order = {"env": dict(env), "streams": {n: str(path) for n, path in logs.streams.items()}}
         with contextlib.suppress(ConnectionError):  # It then counts as a worker that has failed.
             self._channel.sendall(json.dumps(order).encode() + b"\n")
-
-    def close(self) -> None:
-        """Once it has ended."""
-        self._channel.close()

@@ -1,11 +1,15 @@
 """The processes that wait to be the next workers."""
 
 import sys
+from types import SimpleNamespace
 
+import anyio
 import psutil
 import pytest
 
+from asyncrdzv._launcher import crew
 from tests.launcher.launchers import WITHOUT_TORCH, lives
+from tests.support import ROOT
 
 
 def test_the_next_worker_is_the_standby_which_has_made_its_imports(launchers, tmp_path):
@@ -29,6 +33,38 @@ def test_the_next_worker_is_the_standby_which_has_made_its_imports(launchers, tm
     [successor] = launcher.standbys(1)
     launchers.complete([second], launcher)
     assert not lives(successor)
+
+
+async def test_no_successor_competes_with_a_worker_that_is_still_importing(monkeypatch):
+    monkeypatch.setattr(crew, "_HEAD_START", 0)
+    started = []
+
+    def start_standby():
+        child = SimpleNamespace(poll=lambda: None, ended=anyio.Event())
+        started.append(SimpleNamespace(child=child, ready=anyio.Event(), follow=child.ended.wait))
+        return started[-1]
+
+    async with anyio.create_task_group() as tasks:
+        worker = crew.Bench(SimpleNamespace(start_standby=start_standby), tasks).take()
+        await anyio.wait_all_tasks_blocked()
+        assert started == [worker]
+
+        worker.ready.set()
+        await anyio.wait_all_tasks_blocked()
+        assert len(started) == 2
+        tasks.cancel_scope.cancel()
+
+
+def test_the_garbage_collector_overlooks_only_what_torch_has_made(launchers, tmp_path):
+    (tmp_path / "torch").mkdir()
+    for name in ("torch/__init__", "torch/distributed", "torch/_dynamo", "heavy"):
+        (tmp_path / f"{name}.py").write_text("MADE = []")
+    launcher = launchers.start(1, "--preload=heavy", env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
+    [worker] = launchers.workers(launcher)
+
+    seen = "any(each is sys.modules['{}'].MADE for each in __import__('gc').get_objects())"
+    assert worker.run("__import__('gc').isenabled()")
+    assert [worker.run(seen.format(name)) for name in ("torch", "heavy")] == [False, True]
 
 
 @pytest.mark.parametrize("flags", [["--no-standby"], ["--no-python", sys.executable]], ids=str)

@@ -6,6 +6,7 @@ runs the script, and nothing of ours is in its tracebacks, its arguments or its 
 
 import atexit
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -88,6 +89,23 @@ def _script_folder() -> str:
     return path if os.path.isdir(path) else os.path.dirname(path)
 
 
+@contextlib.contextmanager
+def _kept_for_good() -> Iterator[None]:
+    """Hide what torch's imports make from the garbage collector, since they live to the end.
+
+    Looking through them takes a fifth of the imports' time, and then over a second at the exit of a
+    worker that has failed, while the whole job waits.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if enabled:
+            gc.enable()
+
+
 def _preload(modules: list[str]) -> str:
     """Returns what has gone wrong, or nothing."""
     folder, environment = _script_folder(), set(os.environ)
@@ -95,7 +113,8 @@ def _preload(modules: list[str]) -> str:
         sys.path.insert(0, folder)
     for name in (*_TORCH, *modules):
         try:
-            importlib.import_module(name)
+            with _kept_for_good() if name in _TORCH else contextlib.nullcontext():
+                importlib.import_module(name)
         except BaseException as error:
             no_torch = isinstance(error, ModuleNotFoundError) and error.name == "torch"
             if name in modules or not no_torch:

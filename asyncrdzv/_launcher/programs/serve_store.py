@@ -4,6 +4,7 @@ Its standard input is a socket. It sends one byte there once it is ready, which 
 torch. Each byte that it gets ends the last store, and a listening socket beside it starts the next.
 """
 
+import gc
 import signal
 import socket
 
@@ -13,6 +14,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     launcher = socket.socket(fileno=0)
+    gc.disable()  # It slows the import down, and nothing after that makes a cycle.
     try:
         from torch.distributed import TCPStore
     except ImportError:
