@@ -89,7 +89,8 @@ class History:
 def cells(past: PastRound) -> tuple[str, ...]:
     """A round's row, under `COLUMNS`."""
     lost = [] if past.seconds_lost is None else [duration(past.seconds_lost)]
-    lost += [f"{past.commits_lost:,} commits"] if past.commits_lost else []
+    if commits := past.commits_lost:
+        lost.append(f"{commits:,} commit{'s' * (commits != 1)}")
     unknown = "still running" if past.running else "all its nodes went at once"
     return (
         str(past.round),

@@ -75,7 +75,7 @@ class InProcess:
             if not (failure := await self._run_one(local_rank)):
                 return
             failures = 1 if anyio.current_time() - began > _SETTLED else failures + 1
-            await self._pay_for(failure)
+            await self._use_a_restart(failure)
             with anyio.move_on_after(back_off(failures)):
                 await self._done.wait()
 
@@ -107,7 +107,7 @@ class InProcess:
             return worker.failure(how)
         return None
 
-    async def _pay_for(self, failure: Failure) -> None:
+    async def _use_a_restart(self, failure: Failure) -> None:
         now, most = anyio.current_time(), self._options.max_restarts
         first, last_at = self._first_failure or (failure, now)
         first = failure if now - last_at > _SETTLED else first

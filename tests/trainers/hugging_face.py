@@ -42,7 +42,7 @@ def arguments(folder, kind=TrainingArguments, **more):
     return kind(f"{folder}/output", **settings | more)
 
 
-def main(folder, rendezvous=None, own=False, workers=0, **more):
+def main(folder, rendezvous=None, own=False, workers=0, hang_timeout=None, **more):
     importlib.reload(asyncrdzv.transformers)  # It reads the environment, which has changed since.
     diary, model = texts.Diary(folder), texts.gpt()
 
@@ -58,7 +58,7 @@ def main(folder, rendezvous=None, own=False, workers=0, **more):
         return batch | {"attention_mask": (batch["labels"] >= 0).long()}
 
     model.register_forward_pre_hook(note, with_kwargs=True)
-    elastic = {} if own else {"global_batch_size": BATCH, "rendezvous": rendezvous}
+    elastic = {"global_batch_size": BATCH, "rendezvous": rendezvous, "hang_timeout": hang_timeout}
     # No evaluation is better by that much, so it counts each after the first.
     stopper = EarlyStoppingCallback(100, early_stopping_threshold=100)
     trainer = (OwnTrainer if own else ElasticTrainer)(
@@ -68,7 +68,7 @@ def main(folder, rendezvous=None, own=False, workers=0, **more):
         texts.texts(),
         texts.texts(6),
         callbacks=[stopper],
-        **elastic,
+        **{} if own else elastic,
     )
     trainer.evaluate()  # After this, Accelerate takes the bare model for a prepared one.
     stopper.early_stopping_patience_counter = 0

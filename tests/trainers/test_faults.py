@@ -130,6 +130,18 @@ def test_the_loss_of_rank_0_in_an_evaluation_repeats_it_once(new_job, script, ow
         }
 
 
+@SCRIPTS
+def test_a_rank_that_hangs_is_left_out_and_its_step_is_made_again(new_job, script, own):
+    job = new_job(script)
+    job.order("hold-7-b")
+    for name in "ab":
+        job.in_process(name, 1, 2, hang_timeout=10)
+
+    assert_same(*job.results("a"), own)
+    assert assert_each_sample_once(job, own)[7:] == [[2, 1]] + [[1]] * 7
+    assert "kept the others waiting for hang_timeout" in job.outputs("a")
+
+
 @pytest.mark.parametrize(
     ("script", "newest", "repeated"),
     [

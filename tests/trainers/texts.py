@@ -77,8 +77,8 @@ class SameBatches:
 class Diary:
     """In a process that trains: notes each micro-batch, and does what the test has asked for.
 
-    The test's orders are files. `hold-7` keeps every rank in step 7, and `NAME-dies-7` kills one.
-    A rank that has had SIGTERM while it is kept there writes `signalled-7-NAME`.
+    The test's orders are files. `hold-7` keeps every rank in step 7, `hold-7-NAME` keeps one, and
+    `NAME-dies-7` kills one. A rank that has had SIGTERM while it is kept writes `signalled-7-NAME`.
     """
 
     def __init__(self, folder):
@@ -103,7 +103,7 @@ class Diary:
             if agent := os.environ.get("AGENT_PID"):
                 os.kill(int(agent), signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
-        while (self.folder / f"hold-{moment}").exists():
+        while any((self.folder / f"hold-{moment}{who}").exists() for who in ("", f"-{self.name}")):
             if getattr(signal.getsignal(signal.SIGTERM), "given", False):
                 (self.folder / f"signalled-{moment}-{self.name}").touch()
             time.sleep(0.02)

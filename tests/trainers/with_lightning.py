@@ -66,7 +66,7 @@ def loader(count=SIZE, **options):
     return DataLoader(texts.texts(count), collate_fn=texts.collate, **options)
 
 
-def main(folder, rendezvous=None, own=False, per_device_train_batch_size=2, workers=0):
+def main(folder, rendezvous=None, own=False, per_device_train_batch_size=2, workers=0, **more):
     lightning.seed_everything(SEED, verbose=False)
     diary = texts.Diary(folder)
     module, stopper = Module(diary), EarlyStopping("score", min_delta=100, patience=100)
@@ -81,7 +81,7 @@ def main(folder, rendezvous=None, own=False, per_device_train_batch_size=2, work
         trainer, data = lightning.Trainer(**settings), loader(batch_sampler=texts.SameBatches())
     else:
         trainer = ElasticTrainer(
-            global_batch_size=BATCH, rendezvous=rendezvous, count_items=tokens, **settings
+            global_batch_size=BATCH, rendezvous=rendezvous, count_items=tokens, **settings | more
         )
         data = loader(batch_size=per_device_train_batch_size, shuffle=True, num_workers=workers)
     trainer.fit(module, data, loader(6))
