@@ -69,7 +69,7 @@ def _recut(
 ) -> ElasticLoader:
     if not isinstance(loader, DataLoader):
         refuse(
-            f"a {type(loader).__name__} as training data", "it deals out one DataLoader's samples"
+            f"a {type(loader).__name__} as training data", "only one DataLoader can be dealt out"
         )
     if isinstance(loader.dataset, torch.utils.data.IterableDataset):
         refuse(
@@ -79,7 +79,7 @@ def _recut(
     batches: Any = loader.batch_sampler
     if type(batches) is not BatchSampler:
         name = f"batch_sampler={type(batches).__name__}" if batches else "batch_size=None"
-        refuse(name, "it makes the batches itself")
+        refuse(name, "the batches are made for you")
     sampler: Any = batches.sampler
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
     if type(sampler) is DistributedSampler:
@@ -87,7 +87,8 @@ def _recut(
     elif type(sampler) in (RandomSampler, SequentialSampler) and _is_each_once(sampler):
         shuffle = type(sampler) is RandomSampler
     else:
-        refuse(f"this {type(sampler).__name__}", "it takes each sample once in an epoch")
+        how = " (with replacement or num_samples)" * (type(sampler) is RandomSampler)
+        refuse(f"this {type(sampler).__name__}{how}", "an epoch must have each sample once")
     if loader.worker_init_fn is None and int(os.environ.get("PL_SEED_WORKERS", 0)):
         loader = copy.copy(loader)
         loader.worker_init_fn = functools.partial(pl_worker_init_function, rank=rank)

@@ -21,11 +21,13 @@ from lightning.pytorch.loops.optimization.automatic import (
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
-from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource
+from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _DataLoaderSource
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 
 from asyncrdzv.lightning._batches import Batches
+from asyncrdzv.lightning._validation import drop_repeats
 
 Checkpoint = dict[str, Any]
 
@@ -49,6 +51,7 @@ def install(
     trainer.fit_loop = loop = _FitLoop(trainer, old.min_epochs, old.max_epochs)
     loop.epoch_loop = _EpochLoop(trainer, old.min_steps, old.max_steps, before_step)
     loop._data_source = _Source(recut)
+    trainer._data_connector = _Data(trainer)
     trainer._checkpoint_connector = _Checkpoints(trainer, resume)
     trainer._signal_connector = _NoSignals(trainer)
 
@@ -69,6 +72,7 @@ class _EpochLoop(_TrainingEpochLoop):
     ) -> None:
         super().__init__(trainer, min_steps, max_steps)
         self._results = results = _Results(training=True)
+        self.val_loop._results = _Results(training=False)
         self.automatic_optimization, self._before = _Accumulation(trainer, results), before
 
     def advance(self, data_fetcher: Any) -> None:
@@ -88,7 +92,8 @@ class _Results(_ResultCollection):
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
         sync = self[key].meta.sync
         wanted, sync.should = sync.should, sync.should and self.is_last_micro_batch
-        super().update_metrics(key, value, batch_size)
+        # The ranks' counts of samples can differ, and Lightning would round their mean down.
+        super().update_metrics(key, value, float(batch_size))
         sync.should = wanted
 
 
@@ -149,6 +154,14 @@ class _Source(_DataLoaderSource):
 
     def dataloader(self) -> Batches:
         return self._recut(super().dataloader())
+
+
+class _Data(_DataConnector):
+    def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
+        prepared: Any = super()._prepare_dataloader(dataloader, shuffle, mode)
+        if prepared is not dataloader and self.trainer.state.fn is TrainerFn.FITTING:
+            drop_repeats(prepared)
+        return prepared
 
 
 class _Checkpoints(_CheckpointConnector):

@@ -10,8 +10,8 @@ from asyncrdzv import ConfigError
 
 _CALLBACKS = {
     callbacks.GradientAccumulationScheduler: "global_batch_size fixes the accumulation",
-    callbacks.BatchSizeFinder: "it would go on from the trial's checkpoint",
-    callbacks.LearningRateFinder: "it would go on from the trial's checkpoint",
+    callbacks.BatchSizeFinder: "training would go on from the trial's checkpoint",
+    callbacks.LearningRateFinder: "training would go on from the trial's checkpoint",
     callbacks.StochasticWeightAveraging: "it changes the loop in ways that no checkpoint has",
 }
 
@@ -24,7 +24,7 @@ def check_strategy(strategy: str | Strategy) -> None:
         name = type(strategy).__name__
         is_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"  # noqa: SLF001
     if not is_ddp:
-        refuse(f"strategy={name}", "it needs plain DDP, with the whole state in each process")
+        refuse(f"strategy={name}", "only plain DDP has the whole state in each process")
 
 
 def check_fit(trainer: Trainer, module: LightningModule) -> None:
@@ -33,11 +33,11 @@ def check_fit(trainer: Trainer, module: LightningModule) -> None:
             if isinstance(callback, kind):
                 refuse(kind.__name__, why)
     if trainer.overfit_batches:  # type: ignore[attr-defined]
-        refuse("overfit_batches", "it deals out the samples itself")
+        refuse("overfit_batches", "the samples are dealt out for you")
     if not module.automatic_optimization:
-        refuse("automatic_optimization=False", "it accumulates the gradients itself")
+        refuse("automatic_optimization=False", "the gradients are accumulated for you")
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
-        refuse("training_step(dataloader_iter)", "it deals out the batches itself")
+        refuse("training_step(dataloader_iter)", "the batches are dealt out for you")
 
 
 def refuse(name: str, why: str) -> NoReturn:

@@ -47,6 +47,10 @@ def finish_loading(trainer: Trainer, saved: dict[str, Any]) -> None:
         )
     go_on_as_usual(trainer)
     trainer.callback_metrics.update(saved["metrics"])
+    restore_modes(trainer, saved)
+
+
+def restore_modes(trainer: Trainer, saved: dict[str, Any]) -> None:
     evaluating, frozen = set(saved["evaluating"]), set(saved["frozen"])
     for name, module in trainer.lightning_module.named_modules():
         module.training = name not in evaluating
@@ -88,7 +92,9 @@ class Folder:
                 "system that all share"
             )
         if strategy.is_global_zero:
-            log.warning("going on from %s", self._name(newest))
+            log.warning(
+                "going on from %s; for a new run, use another default_root_dir", self._name(newest)
+            )
         with self._files.open(self._name(newest), "rb") as file:
             snapshot: Checkpoint = torch.load(file, "cpu", weights_only=weights_only is not False)
         return snapshot

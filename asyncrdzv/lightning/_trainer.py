@@ -182,6 +182,7 @@ class ElasticTrainer(Trainer):
                 unloaded.append(ours)
                 self.should_stop = ours["should_stop"]
                 self._keep_folders(checkpoint)
+                _snapshots.restore_modes(self, ours)  # The fault may have come in a validation.
             return checkpoint
 
         def before_step() -> None:

@@ -22,8 +22,12 @@ def check_arguments(args: TrainingArguments) -> None:
         ("parallelism_config", args.parallelism_config, _SHARDS),
         ("auto_find_batch_size", args.auto_find_batch_size, "the ranks could come to differ"),
         ("ignore_data_skip", args.ignore_data_skip, "samples would be seen twice"),
-        ("save_only_model", args.save_only_model, "it could not go on from such a checkpoint"),
-        ("enable_jit_checkpoint", args.enable_jit_checkpoint, "it saves at SIGTERM by itself"),
+        ("save_only_model", args.save_only_model, "no run can go on from such a checkpoint"),
+        (
+            "enable_jit_checkpoint",
+            args.enable_jit_checkpoint,
+            "a checkpoint is saved at SIGTERM anyway",
+        ),
         ("sync_each_batch", accumulation.get("sync_each_batch"), "ranks differ in micro-batches"),
         (
             f"train_sampling_strategy={strategy!r}",
@@ -41,7 +45,7 @@ def check_trainer(trainer: Trainer, ours: type[Trainer]) -> None:
     for kind in set(type(trainer).__mro__) - set(ours.__mro__):
         for name in "get_train_dataloader", "_get_train_sampler":
             if name in vars(kind):
-                refuse(f"{kind.__name__}.{name}", "it deals out the samples itself")
+                refuse(f"{kind.__name__}.{name}", "the samples are dealt out for you")
 
 
 def check_dataset(dataset: object) -> None:

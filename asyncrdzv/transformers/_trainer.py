@@ -18,7 +18,7 @@ from transformers.trainer_utils import TrainOutput
 
 from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
 from asyncrdzv.torch import ElasticLoader, ElasticState, run_elastic, save_before_restart
-from asyncrdzv.transformers import _checkpoints, _devices, _progress
+from asyncrdzv.transformers import _checkpoints, _devices, _evaluation, _progress
 from asyncrdzv.transformers._refusals import check_arguments, check_dataset, check_trainer, refuse
 from asyncrdzv.transformers._steps import Steps
 
@@ -164,6 +164,27 @@ class ElasticTrainer(Trainer):
         filler = {getattr(self.model, "main_input_name", "input_ids"): torch.zeros(0)}
         return [*[filler] * fillers, *batches], tokens if self._counts_tokens else None
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Each batch's loss is its own mean, as in one process.
+
+        Otherwise `Trainer` pools the ranks' tokens, and multiplies even a loss that ignores their
+        count by the world size. Early stopping would then take an arrival for a setback.
+        """
+        self.args.average_tokens_across_devices = False
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self.args.average_tokens_across_devices = True
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        last = _evaluation.without_repeats(inputs, self.accelerator)
+        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
+        if last and loss is not None:
+            short, is_ours = last
+            short_loss = super().prediction_step(model, short, prediction_loss_only=True)[0]
+            loss = short_loss if is_ours else loss
+        return loss, *rest
+
     def _weighted_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (weight := next(self._weights, 1.0)) is None:
             return torch.zeros((), device=self.args.device)
@@ -198,7 +219,7 @@ class ElasticTrainer(Trainer):
     def _choose(self, given: str | None) -> str | None:
         self._checkpoint = _checkpoints.choose(self._get_output_dir(None), given)
         if self._checkpoint and self.is_world_process_zero():
-            log.warning("going on from %s", self._checkpoint)
+            log.warning("going on from %s; for a new run, use another output_dir", self._checkpoint)
         return self._checkpoint
 
     def _train_from(self, folder: str | None, ignore_keys: list[str] | None) -> TrainOutput:
