@@ -27,10 +27,13 @@ class Lease:
         self.id = (secrets.randbits(62) if bits is None else bits % 2**62) | 1 << 62
         self.ttl = math.ceil(ttl)
 
-    async def grant(self, connection: Connection, deadline: Deadline) -> None:
+    async def grant(self, connection: Connection, deadline: Deadline) -> bool:
+        """False if it was there already."""
         request = rpc.LeaseGrantRequest(ID=self.id, TTL=self.ttl)
         with contextlib.suppress(LeaseExistsError):
             await connection.unary(lambda link: link.leases.LeaseGrant, request, deadline)
+            return True
+        return False
 
 
 async def revoke(connection: Connection, lease: int, deadline: Deadline) -> None:

@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import anyio
 
 from asyncrdzv._runtime.logs import LogRelay
-from asyncrdzv._runtime.tasks import Task, Tasks, Work
+from asyncrdzv._runtime.tasks import Task, Tasks, Work, log_failure
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import RendezvousError
 
@@ -40,8 +40,11 @@ class Bridge:
     """
 
     def __init__(self) -> None:
-        #: The callers' work, and the task groups of all nodes and connections.
+        #: The task groups of all nodes and connections.
         self.tasks = Tasks(None)
+        #: The callers' work. Each has an owner in its caller, so it is spared the cost of a task
+        #: group, which is a sixth of a store's `get`.
+        self._calls: dict[Task, asyncio.Task[None]] = {}
         #: What to close when the interpreter exits: first etcd's users, then its connections.
         self.users: set[Callable[[], Work[None]]] = set()
         self.connections: set[Callable[[], Work[None]]] = set()
@@ -145,11 +148,20 @@ class Bridge:
                 closing.start(close())
             await closing.wait(Deadline(_EXIT_SECONDS))
             self.tasks.abort()
+            for call in self._calls:
+                call.cancel()
+            if self._calls:
+                await asyncio.wait(self._calls.values(), timeout=_EXIT_SECONDS)
             await self.tasks.wait(Deadline(_EXIT_SECONDS))
 
     def _begin(self, work: Work[T], outcome: concurrent.futures.Future[T]) -> None:
-        task = self.tasks.start(work, outcome)
+        task = Task(work, outcome)
+        self._calls[task] = asyncio.create_task(self._run_call(task), name="asyncrdzv")
         outcome.add_done_callback(functools.partial(self._pass_on_cancel, task))
+
+    async def _run_call(self, task: Task) -> None:
+        await task.run(log_failure)
+        del self._calls[task]
 
     def _pass_on_cancel(self, task: Task, outcome: concurrent.futures.Future[Any]) -> None:
         if outcome.cancelled() and self._loop:

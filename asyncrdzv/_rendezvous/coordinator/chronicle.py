@@ -47,15 +47,15 @@ class Chronicle:
         job, lease = self._job, self._job.history_lease
         while True:
             try:
-                await lease.grant(job.connection, NEVER)
+                is_new = await lease.grant(job.connection, NEVER)
             except RendezvousError as error:
                 log.debug("%s: no lease for its history yet: %s", job, error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             self._has_lease = True
             self._lease_changed.notify()
-            # An earlier run's lease may be nearly over, so the first renewal comes at once.
-            await keep_alive(job.connection, lease.id, _FOUR_HOURS, fresh=False)
+            # An earlier run's lease may be nearly over, so its first renewal comes at once.
+            await keep_alive(job.connection, lease.id, _FOUR_HOURS, fresh=is_new)
 
     async def ready(self) -> None:
         """Wait until its writes can succeed."""

@@ -53,13 +53,15 @@ class Lifeline:
 
     def options(self, entry: RosterEntry) -> LifelineOptions | None:
         """What to add to this node's `entry`, with as many other addresses as a roster holds."""
+        if not (self._listener and (self._other_hosts or self._config.unreachable_timeout)):
+            return None
         for count in range(len(self._other_hosts), -1, -1):
             options = LifelineOptions(
                 tuple(self._other_hosts[:count]), self._config.unreachable_timeout
             )
             if roster_excess(entry._replace(lifeline_options=options), self._config.settings) <= 0:
                 break
-        return options if self._listener and options != LifelineOptions() else None
+        return options if options != LifelineOptions() else None
 
     def answer_challenge(self, control: Listed, then: Callable[[], None]) -> None:
         """`then` is called afterwards, since the answer may have come too late."""

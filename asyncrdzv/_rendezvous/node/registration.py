@@ -70,11 +70,16 @@ class Registration:
         self._tasks = Tasks(bridge.tasks, self._fail)
         self._lease = Lease(config.lease_ttl)
         self._granted = False
-        self._me = Member(config.node_id, self._lease.id, config.host, config.meta)
-        self._me = evolve(
-            self._me, small_leases=wants_small_leases(job), drains=bool(farewell.on_drain)
+        self._me = Member(
+            config.node_id,
+            self._lease.id,
+            config.host,
+            config.meta,
+            small_leases=wants_small_leases(job),
+            drains=bool(farewell.on_drain),
+            host_id=config.host_id,
+            local_rank=config.local_rank,
         )
-        self._me = evolve(self._me, host_id=config.host_id, local_rank=config.local_rank)
         self._key = job.keys.member(config.node_id)
         self._mine = ops.held_by(self._key, self._lease.id)
         #: This machine's address on its route to etcd.
@@ -110,8 +115,12 @@ class Registration:
         """Ask for the next round."""
         assert self.round
         self.round.advance_by_self("broken", "rejoined")
-        self._me = evolve(self._me, gave_up=self.round.token, master=self._address_of(master))
-        self._me = evolve(self._me, drains=bool(self._farewell.on_drain))
+        self._me = evolve(
+            self._me,
+            gave_up=self.round.token,
+            master=self._address_of(master),
+            drains=bool(self._farewell.on_drain),
+        )
         self._tasks.start(self._write_gave_up(self.round, deadline))
 
     def withdraw(self, in_good_order: bool, deadline: Deadline) -> Work[None]:
@@ -181,9 +190,8 @@ class Registration:
         await job.outlast_full(lambda: lease.grant(job.connection, deadline), patience)
         self._granted = True
         self._tasks.start(keep_alive(job.connection, lease.id, lease.ttl, self._control.doubt))
-        self._route = (
-            await job.connection.local_address()
-        )  # Only now is etcd's name sure to resolve.
+        # Only now is etcd's name sure to resolve.
+        self._route = await job.connection.local_address()
         address = self._lifeline.listen(self._route)
         self._me = evolve(self._me, lifeline=address, master=self._address_of(master))
         self._me = evolve(self._me, lifeline_options=self._lifeline.options(self._me.roster_entry))
