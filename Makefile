@@ -10,6 +10,8 @@ OLDEST_VENV ?= $(VENV)-oldest
 WORKERS ?= 4
 RUN_PYTEST = python -m pytest -q -n $(WORKERS) --dist worksteal
 PYTEST = $(BIN)/$(RUN_PYTEST)
+# Container images often set this, and every process would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 # A minute's worth of tests that use every dependency but torch.
 SMOKE_TESTS = tests/cli tests/job tests/runtime tests/store tests/etcd/test_security.py \
@@ -35,10 +37,12 @@ check: lint
 
 setup: $(VENV)/installed
 
+# pip would compile 15,000 files. The import compiles those that are used.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q torch==$(TORCH)
-	$(BIN)/python -m pip install -q -e '.[dev]' torch==$(TORCH)
+	$(BIN)/python -m pip install -q --no-compile torch==$(TORCH)
+	$(BIN)/python -m pip install -q --no-compile -e '.[dev]' torch==$(TORCH)
+	$(BIN)/python -c 'import asyncrdzv.lightning, asyncrdzv.transformers'
 	touch $@
 
 # Without torch, whose oldest release is the business of test-torch-versions.

@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
+import gc
 import os
 import signal
+import sys
 import uuid
 
 import pytest
@@ -18,8 +20,17 @@ def pytest_configure():
     find_etcd()  # It may have to be downloaded: once, and while DNS still works.
     # torch looks up the name of each TCPStore peer. Keep that from DNS, which can take seconds.
     os.environ["RES_OPTIONS"] = "attempts:0"
-    # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+    # A background job, or one under nohup, ignores these, and so would the processes of its tests.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    # As in the Makefile, for a pytest that is started by hand.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all that torch has imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -22,16 +22,7 @@ PATIENCE = 90
 LONG = 200
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "torch",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "asyncrdzv.torch",
-    ]
-)
+_context.set_forkserver_preload(["tests.torch.preloaded"])
 
 
 class Node:

@@ -96,6 +96,7 @@ def serve():
 
 
 if __name__ == "__main__":
+    gc.disable()  # The imports are faster without it.
     import torch.distributed.run  # noqa: F401
 
     import asyncrdzv.torch._torchrun.handler  # noqa: F401
@@ -104,6 +105,7 @@ if __name__ == "__main__":
     for module in sys.argv[1:]:
         importlib.import_module(module)
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if request := serve():

@@ -36,6 +36,7 @@ def agent(way, url, least, most, last_call, code):
     flags = [
         *("--rdzv-backend=asyncrdzv", f"--rdzv-endpoint={url}", "--rdzv-id=job"),
         *(f"--nnodes={least}:{most}", f"--rdzv-conf=last_call={last_call},lease_ttl=60"),
+        "--nproc-per-node=1",  # Counting the GPUs would import torch.
         *("--no-python", sys.executable, "-ISc", STUB, str(listener.getsockname()[1])),
     ]
     if way == "torchrun":
