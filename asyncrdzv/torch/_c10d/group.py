@@ -141,6 +141,8 @@ def open_group(
         # A rank of the first release would not say where it is, and so pass for hung.
         watch = contextlib.nullcontext() if mixed else hang_watch.watching(handle_of(membership))
         with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted, watch:
+            if not mixed:  # A rank of the first release would take this for the user's collective.
+                _wait_until_all_are_connected()
             yield aborted
     except BaseException as error:
         # An aborted NCCL collective returns garbage, which may lead to any error at all.
@@ -167,6 +169,12 @@ def open_group(
 def hold_until_the_next_group() -> None:
     """For groups in which no rank waits any more: gloo's threads take 20 ms to end."""
     _outliving.extend(group for group, names in all_groups().items() if "nccl" not in names)
+
+
+def _wait_until_all_are_connected() -> None:
+    """A rank that ended its group at once would fail the peers that gloo is still connecting."""
+    if "cpu:gloo" in dist.get_backend_config():
+        dist.all_reduce(torch.zeros((), device="cpu"))
 
 
 def _let_go() -> None:

@@ -78,6 +78,33 @@ def test_a_ddp_object_that_outlives_its_group_can_be_dropped_at_once(start, url)
     assert [node.recv() for node in nodes] == [True, True]
 
 
+def see_whether_all_have_started(pipe, url):
+    with job(url, 2) as rendezvous:
+        membership = rendezvous.join()
+        store, init = membership.store, dist.init_process_group
+
+        def slow_init(*args, **kwargs):
+            init(*args, **kwargs)
+            store.set_timeout(0.5)
+            with pytest.raises(TimeoutError):
+                store.get("rank 0 is in the block")
+            store.set_timeout(LONG)
+            store.set("rank 1 has started", "")
+
+        if membership.rank == 1:
+            dist.init_process_group = slow_init
+        with process_group(membership):
+            started = store.check(["rank 1 has started"])
+            store.set(f"rank {membership.rank} is in the block", "")
+        membership.barrier("done")
+        return started
+
+
+def test_no_rank_can_end_the_group_while_another_still_connects(start, url):
+    nodes = [start(see_whether_all_have_started, url) for _ in range(2)]
+    assert [node.recv() for node in nodes] == [True, True]
+
+
 def init_as_a_newcomer_arrives(pipe, url):
     with job(url, 2, 3, last_call=0.01) as rendezvous:
         membership = rendezvous.join()
