@@ -25,7 +25,8 @@ from asyncrdzv.errors import RendezvousError
 #: A wait is unusual after ten times the longest of the last ones, but within these bounds.
 _SOONEST, _LATEST = 10.0, 25.0
 _LONGEST_TICK = 0.5
-_TICKS_IN_A_HANG_TIMEOUT = 40
+#: The ticks in one `hang_timeout`. Each takes the GIL, so there are fewer while training moves.
+_TICKS_WHILE_MOVING, _TICKS_WHILE_STILL = 12, 40
 #: The pause between a rank's answers, and the longer one if only its stack has changed.
 _BETWEEN_ANSWERS, _BETWEEN_STACKS = 0.2, 2.0
 _RETRY_SECONDS = 1.0
@@ -65,6 +66,7 @@ class Watchdog:
         self._news = Signal()
         self._where = Whereabouts("elsewhere", "", {}, (), None)
         self._moved = self._freed = time.monotonic()
+        self._was_exempt = False
         self._recent_waits: deque[float] = deque(maxlen=100)
         #: The revision of the last finding that was logged.
         self._logged = 0
@@ -96,7 +98,9 @@ class Watchdog:
 
     @property
     def _tick(self) -> float:
-        return max(0.01, min(_LONGEST_TICK, self.hang_timeout / _TICKS_IN_A_HANG_TIMEOUT))
+        still = time.monotonic() - self._moved > self.hang_timeout / 4
+        ticks = _TICKS_WHILE_STILL if still else _TICKS_WHILE_MOVING
+        return max(0.01, min(_LONGEST_TICK, self.hang_timeout / ticks))
 
     @property
     def _limit(self) -> float:
@@ -114,8 +118,10 @@ class Watchdog:
         if where != self._where:
             self._recent_waits.append(now - self._moved if self._where.place != "elsewhere" else 0)
             self._where, self._moved = where, now
-        if self.phase == "busy" or where.exempt:
+        exempt = self.phase == "busy" or where.exempt
+        if exempt or self._was_exempt:  # The time since the last look counts in the rank's favour.
             self._freed = now
+        self._was_exempt = exempt
         self._news.notify()
 
     def _report(self) -> Report:
