@@ -37,11 +37,12 @@ check: lint
 
 setup: $(VENV)/installed
 
-# pip would compile 15,000 files. The import compiles those that are used.
+# pip installs torch, since it follows a site's choice of build, and uv the rest, since it is far
+# quicker. Neither compiles its 15,000 files: the import compiles those that are used.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q --no-compile torch==$(TORCH)
-	$(BIN)/python -m pip install -q --no-compile -e '.[dev]' torch==$(TORCH)
+	$(BIN)/python -m pip install -q --no-compile torch==$(TORCH) uv
+	$(BIN)/uv pip install -q --python $(BIN)/python -e '.[dev]' torch==$(TORCH)
 	$(BIN)/python -c 'import asyncrdzv.lightning, asyncrdzv.transformers'
 	touch $@
 
