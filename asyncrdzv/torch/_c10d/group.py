@@ -85,7 +85,9 @@ def process_group(
         )
     backend = clean_backend(backend, on_gpu=torch.cuda.is_available())
     # A rank that joins again may just be done before the others, whose collectives will still end.
-    with open_group(membership, backend, group_timeout(timeout), abort_on_rejoin=False) as aborted:
+    with open_group(
+        membership, backend, group_timeout(timeout), abort_on_rejoin=False, wait_for_all=True
+    ) as aborted:
         assert dist.group.WORLD is not None
         yield dist.group.WORLD
         if dist.is_initialized() and (nccl_has_failed() or (aborted.done() and uses_nccl())):
@@ -123,8 +125,12 @@ def open_group(
     timeout: timedelta,
     *,
     abort_on_rejoin: bool,
+    wait_for_all: bool = False,
 ) -> Iterator[Future[None]]:
-    """`process_group`, with a future that is done once the collectives are being aborted."""
+    """`process_group`, with a future that is done once the collectives are being aborted.
+
+    `wait_for_all` is for a block that may end without having made a collective.
+    """
     if "nccl" in backend:
         for name, value in _NCCL_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -141,7 +147,8 @@ def open_group(
         # A rank of the first release would not say where it is, and so pass for hung.
         watch = contextlib.nullcontext() if mixed else hang_watch.watching(handle_of(membership))
         with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted, watch:
-            if not mixed:  # A rank of the first release would take this for the user's collective.
+            # A rank of the first release would take this for the user's collective.
+            if wait_for_all and not mixed:
                 _wait_until_all_are_connected()
             yield aborted
     except BaseException as error:
