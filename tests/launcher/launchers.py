@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ import psutil
 import asyncrdzv
 from asyncrdzv._runtime import bridge
 from tests.support import ROOT
-from tests.torch.zygote import PATIENCE, eventually
+from tests.torch.zygote import PATIENCE, eventually, private_listener
 
 PUPPET = Path(__file__).with_name("puppet.py")
 RUN = [sys.executable, "-m", "asyncrdzv._cli", "run"]
@@ -97,9 +96,9 @@ class Launchers:
     def __init__(self, folder, url):
         self.url, self.folder = url, folder
         self.job = asyncrdzv.Job(url, "job")
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener, address = private_listener()
         self._listener.setblocking(False)
-        self.puppet = [PUPPET, self._listener.getsockname()[1]]
+        self.puppet = [PUPPET, address]
         self._launchers, self._workers = [], []
 
     def start(self, nnodes, *flags, script=None, env=None, before=(), run=RUN):

@@ -23,7 +23,8 @@ def fail(text):
     raise RuntimeError(text)
 
 
-with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as test:
+with socket.socket(socket.AF_UNIX) as test:
+    test.connect(f"\0{sys.argv[1]}")
     test.sendall(json.dumps([os.getpid(), dict(os.environ)]).encode() + b"\n")
     for line in test.makefile():
         test.sendall(json.dumps(eval(line), default=repr).encode() + b"\n")

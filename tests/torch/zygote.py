@@ -9,9 +9,11 @@ import importlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 PATIENCE = 60
@@ -23,6 +25,15 @@ def eventually(condition, explain=lambda: ""):
         assert time.monotonic() < deadline, f"waited in vain\n{explain()}"
         time.sleep(0.02)
     return result
+
+
+def private_listener():
+    """A listener, and its name among Linux's abstract sockets.
+
+    On a TCP port it would get the calls of other tests' nodes to whatever had that port before.
+    """
+    name = uuid.uuid4().hex
+    return socket.create_server(f"\0{name}", family=socket.AF_UNIX), name
 
 
 class Process:

@@ -7,18 +7,19 @@ passes on the environment and SIGTERM, and the worker's status.
 import json
 import os
 import signal
-import socket
 import sys
 import threading
 
 from torch.distributed.run import main as torchrun
 
 from asyncrdzv._cli import main as asyncrdzv
+from tests.torch.zygote import private_listener
 from tests.trainers.exits import run_and_exit
 
 STUB = """
 import json, os, signal, socket, sys
-connection = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+connection = socket.socket(socket.AF_UNIX)
+connection.connect("\\0" + sys.argv[1])
 connection.sendall(json.dumps({**os.environ, "AGENT_PID": str(os.getppid())}).encode() + b"\\n")
 stream = connection.makefile()
 worker = int(stream.readline())
@@ -28,7 +29,7 @@ sys.exit(int(stream.readline()) % 256)
 
 
 def agent(way, url, least, most, last_call, code):
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener, address = private_listener()
     alive, keep_alive = os.pipe()
     if not os.fork():
         os.close(keep_alive)
@@ -37,7 +38,7 @@ def agent(way, url, least, most, last_call, code):
         *("--rdzv-backend=asyncrdzv", f"--rdzv-endpoint={url}", "--rdzv-id=job"),
         *(f"--nnodes={least}:{most}", f"--rdzv-conf=last_call={last_call},lease_ttl=60"),
         "--nproc-per-node=1",  # Counting the GPUs would import torch.
-        *("--no-python", sys.executable, "-ISc", STUB, str(listener.getsockname()[1])),
+        *("--no-python", sys.executable, "-ISc", STUB, address),
     ]
     if way == "torchrun":
         return torchrun(flags)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import select
 import signal
-import socket
 import sys
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 
 import asyncrdzv
 from asyncrdzv._runtime import bridge
-from tests.torch.zygote import Zygote, eventually
+from tests.torch.zygote import Zygote, eventually, private_listener
 
 PUPPET = Path(__file__).with_name("puppet.py")
 TORCHRUN = "from torch.distributed.run import main; main()"
@@ -40,7 +39,7 @@ class Worker:
 class Agents:
     def __init__(self, zygote, folder, url):
         self.url, self._zygote, self._folder = url, zygote, folder
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener, self._address = private_listener()
         self._listener.setblocking(False)
         self._agents, self._workers, self._reported = [], [], set()
 
@@ -57,7 +56,7 @@ class Agents:
             f"--log-dir={self._folder / name}",
             *(f"--{flag}={value}" for flag, value in flags.items() if value is not None),
             "--no-python",
-            *(sys.executable, "-IS", PUPPET, self._listener.getsockname()[1]),
+            *(sys.executable, "-IS", PUPPET, self._address),
             stem=self._folder / name,
             env={"AGENT": name, **(env or {})},
         )

@@ -9,6 +9,7 @@ import sys
 if "IGNORE_SIGTERM" in os.environ:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
-with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as test:
+with socket.socket(socket.AF_UNIX) as test:
+    test.connect(f"\0{sys.argv[1]}")
     test.sendall(json.dumps(dict(os.environ)).encode() + b"\n")
     sys.exit(int(test.recv(8) or 1))
