@@ -77,12 +77,14 @@ class Finding:
 
 
 class Diagnosis(NamedTuple):
-    """Each maps a rank to the seconds for which it has waited, or has kept others waiting."""
+    """A dict maps a rank to the seconds for which it has waited, or has kept others waiting."""
 
     hung: dict[int, float]
     silent: dict[int, float]
     #: One rank for each of the different places in which they wait.
     mismatched: dict[int, float]
+    #: All that have not come, the busy ones too. Any of them may yet prove to be hung.
+    absent: set[int]
 
 
 def diagnose(reports: Mapping[int, Report], silent: set[int]) -> Diagnosis:
@@ -119,7 +121,8 @@ def diagnose(reports: Mapping[int, Report], silent: set[int]) -> Diagnosis:
     }
     quiet = dict.fromkeys(silent, waits.longest) if waits.longest else {}
     explained = awaited or quiet or not waits.longest
-    return Diagnosis(hung, quiet, {} if explained else _mismatched(reports, waiting, ahead))
+    mismatched = {} if explained else _mismatched(reports, waiting, ahead)
+    return Diagnosis(hung, quiet, mismatched, {*awaited, *silent})
 
 
 class _Waits:

@@ -62,11 +62,18 @@ CASES = {
 
 @pytest.mark.parametrize(("reports", "hung", "mismatched"), CASES.values(), ids=CASES)
 def test_diagnosis(reports, hung, mismatched):
-    assert diagnose(dict(enumerate(reports)), set()) == (hung, {}, mismatched)
+    found = diagnose(dict(enumerate(reports)), set())
+    assert (found.hung, found.silent, found.mismatched) == (hung, {}, mismatched)
 
 
 @pytest.mark.parametrize(
     ("other", "named"), [(waits(w=5), True), (rank("perhaps", w=5), True), (sleeps(w=5), False)]
 )
 def test_a_silent_rank_is_named_only_if_somebody_waits(other, named):
-    assert diagnose({0: other}, {1}) == ({}, {1: 9} if named else {}, {})
+    assert diagnose({0: other}, {1}) == ({}, {1: 9} if named else {}, {}, {1})
+
+
+def test_all_that_have_not_come_are_absent_though_not_all_are_hung():
+    reports = [waits(w=5), sleeps(w=4), sleeps(w=4, phase="busy"), waits(w=5)]
+    found = diagnose(dict(enumerate(reports)), {4})
+    assert (found.hung, found.absent) == ({1: 9}, {1, 2, 4})

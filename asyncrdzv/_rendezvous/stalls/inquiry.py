@@ -106,7 +106,8 @@ class Inquiry:
             return None
         # A rank says so when it gets busy, since it may then be too busy to answer.
         if any(self.phase_of(rank) == "busy" for rank in missing):
-            return diagnose(answers, set())._replace(mismatched={})
+            found = diagnose(answers, set())
+            return found._replace(mismatched={}, absent=found.absent | missing)
         return diagnose(answers, missing)
 
     def phase_of(self, rank: int) -> str | None:

@@ -199,7 +199,7 @@ class Watchdog:
             for rank, seconds in (found.hung or found.silent).items()
             if seconds >= self._limit and inquiry.phase_of(rank) not in ("starting", "returned")
         ]
-        if out and self.can_spare(set(out)):
+        if out and self.can_spare(found.absent):
             # The first removal ends this process group, and with it this task.
             await self._round.tasks.shielded(inquiry.leave_out(out, self.hang_timeout))
             await self._news.until(lambda: not self._round_works, Deadline(_RETRY_SECONDS))

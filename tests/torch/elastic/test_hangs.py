@@ -1,6 +1,7 @@
 """Ranks that keep the others waiting. No test here outlasts a collective's `LONG` timeout."""
 
 import asyncio
+import contextlib
 import ctypes
 import io
 import logging
@@ -23,7 +24,7 @@ from asyncrdzv.torch import ElasticState, process_group, run_elastic
 from asyncrdzv.torch._c10d.abort import abort_collectives
 from tests.cli.command import run
 from tests.support import counting, ids, status_when
-from tests.torch.nodes import LONG, job, starter, total
+from tests.torch.nodes import LONG, PATIENCE, job, starter, total
 from tests.torch.zygote import eventually
 
 
@@ -41,7 +42,7 @@ def stall_when(url, names):
     def named(status):
         return status.stall and ids(status.stall.nodes) == list(names)
 
-    return asyncio.run(status_when(url, named)).stall
+    return asyncio.run(asyncio.wait_for(status_when(url, named), PATIENCE)).stall
 
 
 def endings(url):
@@ -363,7 +364,7 @@ def test_a_value_called_busy_hides_the_method_and_a_short_timeout_is_refused(url
             run_elastic(job(url, 1), print, ElasticState(), hang_timeout=bad)
 
 
-def hang_with_shards(pipe, url, name, hung):
+def hang_with_shards(pipe, url, name, hung, busy=""):
     def train(membership, state):
         torch.manual_seed(0)
         model = torch.nn.Linear(6, 6)
@@ -371,9 +372,10 @@ def hang_with_shards(pipe, url, name, hung):
         state.attach(model=model)
         state.commit()
         if membership.round == 1 and name in hung:
-            the_slow_function(pipe)
+            with state.busy() if name in busy else contextlib.nullcontext():
+                the_slow_function(pipe)
         state.commit()
-        return membership.world_size
+        return membership.round, membership.world_size
 
     rendezvous = job(url, 1, 3, node_id=name, host=name, lease_ttl=LONG)
     return run_elastic(rendezvous, train, ElasticState(), timeout=LONG, hang_timeout=1)
@@ -381,13 +383,13 @@ def hang_with_shards(pipe, url, name, hung):
 
 def test_a_hung_rank_is_left_out_if_its_shard_has_a_copy(start, url):
     a, *_ = [start(hang_with_shards, url, name, "c") for name in "abc"]
-    assert a.recv() == 2
+    assert a.recv() == (2, 2)
 
 
-def test_the_last_holders_of_a_shard_are_named_but_not_left_out(start, url):
-    nodes = [start(hang_with_shards, url, name, "bc") for name in "abc"]
-    stall_when(url, "bc")
+@pytest.mark.parametrize(("busy", "named"), [("", "bc"), ("c", "b")])
+def test_the_last_holders_of_a_shard_are_named_but_not_left_out(start, url, busy, named):
+    for name in "abc":
+        start(hang_with_shards, url, name, "bc", busy)
+    stall_when(url, named)
     time.sleep(1)  # They would have been left out with the finding.
-    for node in nodes[1:]:
-        node.send()
-    assert [node.recv() for node in nodes] == [3] * 3
+    assert endings(url) == [[]]
