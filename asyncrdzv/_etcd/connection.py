@@ -14,7 +14,7 @@ from aetcd import rpc
 from grpc.aio import Metadata
 
 from asyncrdzv._etcd import tls
-from asyncrdzv._etcd.failures import Busy, Setback, Silence, TokenExpired, Unwell
+from asyncrdzv._etcd.failures import Busy, NoAnswer, NotServing, RetryableError, TokenExpired
 from asyncrdzv._etcd.link import Link
 from asyncrdzv._etcd.login import Login
 from asyncrdzv._etcd.ops import Compare, Op, Reply
@@ -156,19 +156,19 @@ class Connection:
                 answers, login, began = link.answers, self._login.metadata, time.monotonic()
                 try:
                     result = await attempt(link)
-                except Setback as setback:
-                    if setback.delivered and on_doubt:
+                except RetryableError as failure:
+                    if failure.delivered and on_doubt:
                         on_doubt()
-                    delivered |= setback.delivered
-                    silence = isinstance(setback, Silence)
-                    if isinstance(setback, TokenExpired):
+                    delivered |= failure.delivered
+                    silence = isinstance(failure, NoAnswer)
+                    if isinstance(failure, TokenExpired):
                         self._login.forget(login)
                     elif not silence or link.answers == answers:
-                        await self._note_failure(link, setback)
+                        await self._note_failure(link, failure)
                     if deadline.passed and (silence or tries > len(self.cluster.endpoints)):
                         raise (UnansweredError if delivered else EtcdConnectionError)(
                             f"no answer from etcd at {self.cluster} in {deadline.seconds:g} s "
-                            f"({_gist(setback)}); check that it runs there, and has a quorum"
+                            f"({_gist(failure)}); check that it runs there, and has a quorum"
                         ) from None
                 else:
                     self.note_answer(link)
@@ -254,12 +254,12 @@ class Connection:
                 self.note_term(response)
         except (Busy, TokenExpired):
             self.note_answer(link)
-        except Setback as setback:
+        except RetryableError as failure:
             if link.answers == answers and link is self._link:
                 # etcd may only be overloaded, and starting over does not help with that.
                 self._probe_seconds = min(2 * self._probe_seconds, 8 * _PROBE_SECONDS)
                 with contextlib.suppress(ConfigError):  # The requests get it too.
-                    await self._note_failure(link, setback)
+                    await self._note_failure(link, failure)
         else:
             self.note_answer(link)
             self._probe_seconds = _PROBE_SECONDS
@@ -281,20 +281,20 @@ class Connection:
             self._link = None
             self.tasks.start(link.close())
 
-    async def _note_failure(self, link: Link, setback: Setback) -> None:
+    async def _note_failure(self, link: Link, failure: RetryableError) -> None:
         """Move on to the next member, unless another caller has."""
         self.last_setback = time.monotonic()
-        if link is self._link and not isinstance(setback, Busy):
+        if link is self._link and not isinstance(failure, Busy):
             if not self._failures:
                 self._down_since = time.monotonic()
                 log.warning(
-                    "cannot reach etcd at %s (%s); trying again", link.endpoint, _gist(setback)
+                    "cannot reach etcd at %s (%s); trying again", link.endpoint, _gist(failure)
                 )
             self._failures += 1
-            if isinstance(setback, Silence):
+            if isinstance(failure, NoAnswer):
                 self._login.suspect(link)
             self._drop_link()  # Even one address may lead to another member next time.
-            if not self._proven and not isinstance(setback, Silence | Unwell):
+            if not self._proven and not isinstance(failure, NoAnswer | NotServing):
                 cause = await tls.diagnose(self.cluster, link.endpoint)
                 self._mistake = f"etcd at {link.endpoint} {cause}" if cause else self._mistake
         if self._mistake and not self._proven and self._failures >= len(self.cluster.endpoints):
@@ -342,7 +342,7 @@ def _look_later(look: Callable[[int], None], link: Link, timers: list[asyncio.Ti
     timers[:] = [asyncio.get_running_loop().call_later(_OVERDUE_SECONDS, due, link.answers)]
 
 
-def _gist(setback: Setback) -> str:
+def _gist(failure: RetryableError) -> str:
     """gRPC's details wrap the cause in several layers of context, and older ones in more."""
-    cause = re.split(r"Failed to connect to remote host: |last error: \w+: ", str(setback))[-1]
+    cause = re.split(r"Failed to connect to remote host: |last error: \w+: ", str(failure))[-1]
     return re.sub(r"^connect: | \(\d+\)$", "", cause)

@@ -22,32 +22,32 @@ class FullError(RendezvousError):
     """etcd has reached its quota."""
 
 
-class Setback(Exception):
+class RetryableError(Exception):
     """One try failed, and another may work."""
 
     #: Whether etcd may have carried the request out all the same.
     delivered = True
 
 
-class Unreachable(Setback):
+class Unreachable(RetryableError):
     """No connection was made, so nothing was sent."""
 
     delivered = False
 
 
-class Silence(Setback):
+class NoAnswer(RetryableError):
     """No answer came in time."""
 
 
-class Unwell(Setback):
+class NotServing(RetryableError):
     """The member answered, but cannot serve: it has no leader, say."""
 
 
-class Busy(Setback):
+class Busy(RetryableError):
     """The cluster works, and asks for another try."""
 
 
-class TokenExpired(Setback):
+class TokenExpired(RetryableError):
     delivered = False
 
 
@@ -57,9 +57,9 @@ _BY_TEXT: dict[str, type[Exception]] = {
     "lease already exists": LeaseExistsError,
     "required revision has been compacted": CompactedError,
     "required revision is a future revision": CompactedError,
-    "rpc not supported for learner": Unwell,
-    "etcdserver: not leader": Unwell,
-    "etcdserver: not capable": Unwell,
+    "rpc not supported for learner": NotServing,
+    "etcdserver: not leader": NotServing,
+    "etcdserver: not capable": NotServing,
     "failed to connect to all addresses": Unreachable,
     "errors resolving": Unreachable,
     "DNS resolution failed": Unreachable,
@@ -114,9 +114,9 @@ def classify(cluster: Cluster, code: grpc.StatusCode | None, details: str) -> Ex
         if text in details:
             return error(f"etcd at {cluster} {remedy.format(user=cluster.user)}")
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return Silence("no answer in time")
+        return NoAnswer("no answer in time")
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return ConfigError(f"the server at {cluster} does not speak etcd's v3 API; check the port")
     if code is None or code in _PASSING:
-        return Unwell(details) if details.startswith("etcdserver:") else Setback(details)
+        return NotServing(details) if details.startswith("etcdserver:") else RetryableError(details)
     return RendezvousError(f"etcd at {cluster} refused a request: {details}")

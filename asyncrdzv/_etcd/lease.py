@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from aetcd import rpc
 
 from asyncrdzv._etcd.connection import LONGEST_WAIT, Connection
-from asyncrdzv._etcd.failures import LeaseExistsError, LeaseGoneError, Setback, Silence
+from asyncrdzv._etcd.failures import LeaseExistsError, LeaseGoneError, NoAnswer, RetryableError
 from asyncrdzv._etcd.link import Link
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
@@ -79,13 +79,13 @@ async def renew(connection: Connection, leases: Sequence[int], patience: float) 
             with aside.streaming(method, requests, **options) as (call, finish):
                 for _ in leases:
                     if not (response := await call.read()):
-                        raise Setback("the keep-alive stream ended without an answer")
+                        raise RetryableError("the keep-alive stream ended without an answer")
                     connection.note_term(response)
                     if response.TTL > 0:
                         alive.add(response.ID)
                 finish()  # Only now, since `etcd grpc-proxy` drops the answers that it still owes.
                 await call.code()
-        except Silence:
+        except NoAnswer:
             # Answers on the main link keep that one in use, and say nothing of this one.
             connection.tasks.start(link.retire(aside))
             raise

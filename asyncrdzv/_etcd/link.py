@@ -9,7 +9,7 @@ import grpc
 from aetcd import rpc
 from grpc.aio import Metadata
 
-from asyncrdzv._etcd.failures import Setback, classify
+from asyncrdzv._etcd.failures import RetryableError, classify
 from asyncrdzv._etcd.url import Cluster, Endpoint
 from asyncrdzv._runtime.time import Signal
 from asyncrdzv.errors import RendezvousError
@@ -42,7 +42,7 @@ _IMPATIENT = (
 
 
 class Link:
-    """A channel and its calls. Each call fails with a `Setback` or with an error for the user.
+    """A channel and its calls. A call fails with a `RetryableError` or an error for the user.
 
     It connects at its first call. Unless it is `patient`, 8 s of silence end all of its calls.
     """
@@ -113,7 +113,7 @@ class Link:
         except asyncio.CancelledError:
             # gRPC reports a call that `close` has cancelled as if the caller's task had been.
             if self._closed and _cancels() == cancels:
-                raise Setback("the connection was replaced") from None
+                raise RetryableError("the connection was replaced") from None
             raise
         finally:
             self._calls.discard(call)
@@ -142,7 +142,7 @@ class Link:
             finished.set()
 
     async def probe(self, metadata: Metadata, seconds: float) -> Any:
-        """Raise a `Setback` unless the member can serve a read. Gives `None` for a refusal."""
+        """Raise a `RetryableError` unless the member can serve a read. A refusal gives `None`."""
         request = rpc.RangeRequest(key=b"asyncrdzv", count_only=True)
         with (
             contextlib.suppress(RendezvousError),
@@ -176,7 +176,7 @@ class Link:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise Setback("the connection was replaced")
+            raise RetryableError("the connection was replaced")
 
 
 def _cancels() -> int:

@@ -7,7 +7,7 @@ from aetcd import rpc
 from attrs import define
 from grpc.aio import Metadata
 
-from asyncrdzv._etcd.failures import Setback, Silence
+from asyncrdzv._etcd.failures import NoAnswer, RetryableError
 from asyncrdzv._etcd.link import NEEDS_LEADER, Link
 from asyncrdzv._etcd.url import Cluster, Endpoint
 from asyncrdzv._runtime import Tasks
@@ -51,8 +51,8 @@ class Login:
             running = self._tries.get(link.endpoint) or self._start(link)
             await self._try_ended.until(lambda: self.metadata or running.ended, Deadline(seconds))
             if self.metadata is None:
-                error = copy.copy(running.error) or Silence("no answer to the login in time")
-                if isinstance(error, Setback):
+                error = copy.copy(running.error) or NoAnswer("no answer to the login in time")
+                if isinstance(error, RetryableError):
                     error.delivered = False  # The caller's own request has not been sent.
                 raise error
         return self.metadata
@@ -78,7 +78,7 @@ class Login:
             self.metadata = await self._authenticate(link)
         except Exception as error:  # Whatever it is, it belongs to those who wait.
             running.error = error
-            self._patience *= 2 if isinstance(error, Silence) else 1
+            self._patience *= 2 if isinstance(error, NoAnswer) else 1
         finally:
             running.ended = True
             del self._tries[link.endpoint]
@@ -103,11 +103,11 @@ class Login:
         silent to it, between two answers to a call without one.
         """
         try:
-            with contextlib.suppress(Setback):
+            with contextlib.suppress(RetryableError):
                 await link.probe(NEEDS_LEADER, _CHECK_SECONDS / 4)
                 try:
                     await link.probe(metadata, _CHECK_SECONDS)
-                except Silence:
+                except NoAnswer:
                     await link.probe(NEEDS_LEADER, _CHECK_SECONDS / 4)
                     self.forget(metadata)
         finally:

@@ -11,8 +11,8 @@ from asyncrdzv._etcd.connection import LONGEST_WAIT, Connection
 from asyncrdzv._etcd.failures import (
     CompactedError,
     FullError,
-    Setback,
-    Silence,
+    NoAnswer,
+    RetryableError,
     TokenExpired,
     classify,
 )
@@ -119,13 +119,13 @@ class Watch:
                 async with asyncio.timeout(LONGEST_WAIT):
                     response = await call.read()
             except TimeoutError:
-                raise Silence("no answer in time") from None
+                raise NoAnswer("no answer in time") from None
             while response and not response.canceled:
                 self._connection.note_answer(link)
                 self._receive(response, resumed=bool(start))
                 response = await call.read()
         if not response:
-            raise Setback("the watch stream ended")
+            raise RetryableError("the watch stream ended")
         if not response.compact_revision:
             raise self._refusal(response.cancel_reason)
         self._written = None

@@ -11,8 +11,8 @@ from attrs import evolve, field, frozen
 from asyncrdzv._etcd import Span, ops
 from asyncrdzv._protocol.history import (
     Beginning,
-    End,
     Ending,
+    EndRecord,
     FailedCheck,
     Training,
     load_failed_check,
@@ -134,13 +134,13 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-class _Slot(NamedTuple):
+class _StoredRound(NamedTuple):
     """All that is stored of one round."""
 
     token: int
     beginning: Beginning
     training: Training | None
-    ends: list[End]
+    ends: list[EndRecord]
 
 
 async def read_history(job: JobHandle, deadline: Deadline) -> History:
@@ -170,7 +170,7 @@ def _failed_checks(keys: HistoryKeys, listed: Listed) -> Iterator[FailedCheck]:
             log.warning("skipping a key: %s", error)
 
 
-def _slots(keys: HistoryKeys, listed: Listed) -> Iterator[_Slot]:
+def _slots(keys: HistoryKeys, listed: Listed) -> Iterator[_StoredRound]:
     def read(slot: int, part: str, load: Callable[[Any], T]) -> T | None:
         try:
             kv = listed.get(keys.part(slot, part))
@@ -182,12 +182,12 @@ def _slots(keys: HistoryKeys, listed: Listed) -> Iterator[_Slot]:
     for slot in range(HistoryKeys.SLOTS):
         if beginning := read(slot, "round", Beginning.load):
             parts = "first", "end", "last"
-            ends = [end for part in parts if (end := read(slot, part, End.load))]
+            ends = [end for part in parts if (end := read(slot, part, EndRecord.load))]
             token = listed[keys.part(slot, "round")].mod_revision
-            yield _Slot(token, beginning, read(slot, "training", Training.load), ends)
+            yield _StoredRound(token, beginning, read(slot, "training", Training.load), ends)
 
 
-def _rounds(slots: list[_Slot], live_token: int) -> Iterator[PastRound]:
+def _rounds(slots: list[_StoredRound], live_token: int) -> Iterator[PastRound]:
     # One note covers all the rounds from the last that trained until the one that has the note.
     resumed = {slot.training.after: slot for slot in slots if slot.training and slot.training.after}
     covered_until = 0
@@ -241,7 +241,9 @@ def _merged(endings: Iterable[Ending]) -> tuple[Ending, ...]:
     return tuple([each for each in unique if each.reason != "rejoined"] or unique)
 
 
-def _share(rounds: tuple[PastRound, ...], slots: list[_Slot], live_token: int) -> float | None:
+def _share(
+    rounds: tuple[PastRound, ...], slots: list[_StoredRound], live_token: int
+) -> float | None:
     """The time between runs does not count, nor a round whose end is not known."""
     total = 0.0
     for past, slot, following in zip(rounds, slots, [*slots[1:], None], strict=False):

@@ -9,8 +9,8 @@ from collections import deque
 from attrs import evolve
 
 from asyncrdzv._etcd import KeyValue, Span, Update, Watch, ops
-from asyncrdzv._job.picture import Picture
 from asyncrdzv._job.status import Event, EventKind, Status
+from asyncrdzv._job.view import JobView
 from asyncrdzv._protocol.records import DamagedError, decode
 from asyncrdzv._rendezvous import JobHandle, Node
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal
@@ -23,7 +23,7 @@ _ANSWER_SECONDS = 0.5
 async def read_status(job: JobHandle, deadline: Deadline) -> Status:
     reads = ops.get(job.overview), ops.get(job.keys.training_record)
     listed = (await job.connection.read(*reads, deadline=deadline)).by_key()
-    status = Picture(job, listed).status()
+    status = JobView(job, listed).status()
     if not (record := listed.get(job.keys.training_record)):
         return status
     if status.state in ("current", "outdated"):
@@ -58,7 +58,7 @@ class Observer:
         self._patience = patience
         self._signal = Signal()
         self._watch: Watch | None = None
-        self._picture: Picture | None = None
+        self._view: JobView | None = None
         self._pending: deque[tuple[float, list[Update]]] = deque()
         self._ready: deque[Event] = deque()
         self._must_list = False
@@ -81,7 +81,7 @@ class Observer:
                 self._must_list = True
                 reply = await job.connection.read(ops.get(job.overview), deadline=NEVER)
                 watch.listed(reply.revision, reply.found[0].kvs)
-                self._picture, self._must_list = Picture(job, reply.by_key()), False
+                self._view, self._must_list = JobView(job, reply.by_key()), False
                 self._emit([("snapshot", None)], reply.revision, time.time())
                 self._receive()
         return self._ready.popleft()
@@ -96,15 +96,15 @@ class Observer:
         self._signal.notify()
 
     def _digest(self, received: float, updates: list[Update]) -> None:
-        assert self._picture
-        happenings = [each for update in updates for each in self._picture.apply(*update)]
+        assert self._view
+        happenings = [each for update in updates for each in self._view.apply(*update)]
         self._emit(happenings, updates[0].kv.mod_revision, received)
 
     def _emit(
         self, happenings: list[tuple[EventKind, Node | None]], revision: int, at: float
     ) -> None:
-        if happenings and self._picture:
-            status = self._picture.status()
+        if happenings and self._view:
+            status = self._view.status()
             self._ready += (
                 Event(kind=kind, node=node, status=status, revision=revision, time=at)
                 for kind, node in happenings

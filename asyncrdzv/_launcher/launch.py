@@ -15,10 +15,10 @@ import anyio
 from asyncrdzv._agent.conf import check_private_etcd, read_conf, warn_of_no_id
 from asyncrdzv._etcd import parse_url
 from asyncrdzv._launcher.children import Children
+from asyncrdzv._launcher.context import LauncherContext, StopRequest
 from asyncrdzv._launcher.devices import count_workers
 from asyncrdzv._launcher.failure import HostFailedError
 from asyncrdzv._launcher.health import HealthCheck
-from asyncrdzv._launcher.host import Host, StopRequest
 from asyncrdzv._launcher.in_process import InProcess
 from asyncrdzv._launcher.options import Options
 from asyncrdzv._launcher.restarting import Restarting
@@ -36,7 +36,7 @@ _LONGEST_TEMP_PATH = 60
 
 def launch(options: Options) -> int:
     _log_to_stderr()
-    status, last_words = 0, None
+    status, complaint = 0, None
     try:
         status = anyio.run(_run, options)
     except* (HostFailedError, RendezvousError) as errors:
@@ -44,10 +44,10 @@ def launch(options: Options) -> int:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         status = BAD_INPUT if isinstance(error, ConfigError) else FAILED
-        last_words = redacted(str(error)) if isinstance(error, RendezvousError) else str(error)
-    bridge.stop()  # So that nothing is logged after the last words.
-    if last_words:
-        print(f"asyncrdzv: {last_words}", file=sys.stderr)
+        complaint = redacted(str(error)) if isinstance(error, RendezvousError) else str(error)
+    bridge.stop()  # So that nothing is logged after the final message.
+    if complaint:
+        print(f"asyncrdzv: {complaint}", file=sys.stderr)
     return status
 
 
@@ -87,7 +87,7 @@ async def _run_mode(options: Options, stop: StopRequest) -> None:
         scratch = Path(tempfile.mkdtemp(prefix="asyncrdzv-run-", dir=None if near else "/tmp"))
         children = await stack.enter_async_context(Children.open(scratch))
         tasks = await stack.enter_async_context(anyio.create_task_group())
-        host = Host(
+        context = LauncherContext(
             options=options,
             conf=conf,
             url=url,
@@ -101,7 +101,7 @@ async def _run_mode(options: Options, stop: StopRequest) -> None:
         )
         failure = None
         try:
-            await (InProcess(host) if options.in_process else Restarting(host)).run()
+            await (InProcess(context) if options.in_process else Restarting(context)).run()
         except Exception as error:
             failure = error  # It must not cancel the tasks that show the workers' last lines.
         tasks.cancel_scope.deadline = anyio.current_time() + options.shutdown_timeout + 1

@@ -1,4 +1,4 @@
-"""Follows one worker of `--in-process` by its node's pulse, and kills it if it hangs."""
+"""Follows one worker of `--in-process` by its node's heartbeat, and kills it if it hangs."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,12 @@ from asyncrdzv._etcd import ops
 from asyncrdzv._job import Job
 from asyncrdzv._launcher.waiting import first_of
 from asyncrdzv._launcher.worker import Worker
-from asyncrdzv._rendezvous.node.pulse import PULSE_SECONDS, Pulse
+from asyncrdzv._rendezvous.node.heartbeat import HEARTBEAT_SECONDS, Heartbeat
 from asyncrdzv._runtime import bridge, handle_of
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import RendezvousError
 
-#: After so many looks that find no new pulse, etcd is asked whether the node is in the job.
+#: After so many looks that find no new heartbeat, etcd is asked whether the node is in the job.
 _MOST_MISSED = 2
 #: A healthy node that was left out, as behind a bad network, is back in `join` within this time.
 _RETURN_SECONDS = 2.0
@@ -38,7 +38,7 @@ class Monitor:
         self._socket.bind(str(path))
         self._socket.setblocking(False)
         #: There is none before the script has called `from_env` and `join`.
-        self.latest: Pulse | None = None
+        self.latest: Heartbeat | None = None
         self._heard = 0
 
     def __enter__(self) -> Self:
@@ -70,12 +70,12 @@ class Monitor:
     def _listen(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while True:
-                self.latest = Pulse.load(self._socket.recv(_MOST_BYTES))
+                self.latest = Heartbeat.load(self._socket.recv(_MOST_BYTES))
                 self._heard += 1
 
     async def _pass_on_drain(self) -> None:
         while not (self.latest and self.latest.drained):
-            await anyio.sleep(PULSE_SECONDS)
+            await anyio.sleep(HEARTBEAT_SECONDS)
         await self._on_drain()
         await anyio.sleep_forever()
 
@@ -83,7 +83,7 @@ class Monitor:
         """Its node knows that it is out, and its training thread does not come back."""
         patience = Deadline(_RETURN_SECONDS)
         while True:
-            await anyio.sleep(PULSE_SECONDS)
+            await anyio.sleep(HEARTBEAT_SECONDS)
             if not (self.latest and self.latest.left_out):
                 patience = Deadline(_RETURN_SECONDS)
             elif patience.passed:
@@ -95,7 +95,7 @@ class Monitor:
         missed = 0
         while True:
             heard = self._heard
-            await anyio.sleep(2 * PULSE_SECONDS)
+            await anyio.sleep(2 * HEARTBEAT_SECONDS)
             missed = missed + 1 if self._heard == heard else 0
             if missed >= _MOST_MISSED and self.latest and self.latest.registered:
                 with contextlib.suppress(RendezvousError):
@@ -103,16 +103,16 @@ class Monitor:
                         return "stopped answering, was left out, and was killed"
 
 
-async def _is_replaceable(pulse: Pulse) -> bool:
+async def _is_replaceable(heartbeat: Heartbeat) -> bool:
     """Whether the node is out of the job, and some node that has had a rank is still in it."""
-    job = Job(pulse.url, pulse.run_id, timeout=_ASK_SECONDS)
+    job = Job(heartbeat.url, heartbeat.run_id, timeout=_ASK_SECONDS)
     handle = handle_of(job)
-    own_key = ops.get(handle.keys.member(pulse.node_id), keys_only=True)
+    own_key = ops.get(handle.keys.member(heartbeat.node_id), keys_only=True)
     reply = await bridge.call(handle.connection.read(own_key, deadline=Deadline(_ASK_SECONDS)))
     if reply.by_key():
         return False
     status = await job.status()
-    return pulse.rank is None or bool(status.nodes)
+    return heartbeat.rank is None or bool(status.nodes)
 
 
 async def _wait_until_stuck_in_exit(worker: Worker) -> str:

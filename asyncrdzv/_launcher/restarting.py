@@ -9,8 +9,8 @@ import signal
 import anyio
 
 from asyncrdzv._agent import ending, master, restart_policy
+from asyncrdzv._launcher.context import LauncherContext
 from asyncrdzv._launcher.failure import Failure, HostFailedError
-from asyncrdzv._launcher.host import Host
 from asyncrdzv._launcher.ranks import assign_ranks, pass_exit_barrier
 from asyncrdzv._launcher.store_server import StoreServer
 from asyncrdzv._launcher.waiting import first_of
@@ -26,63 +26,63 @@ _REPORT_SECONDS = 1.0
 class Restarting:
     """Does what a torchrun agent does with our backend. No worker runs while it is in `join`."""
 
-    def __init__(self, host: Host) -> None:
-        self._host, self._options = host, host.options
+    def __init__(self, context: LauncherContext) -> None:
+        self._context, self._options = context, context.options
         low, high = self._options.nnodes
         self._node = handle_of(
             Rendezvous(
-                host.url,
-                run_id=host.job.run_id,
+                context.url,
+                run_id=context.job.run_id,
                 min_nodes=low,
                 max_nodes=high,
-                **{"host": self._options.local_addr, **host.conf.options},
+                **{"host": self._options.local_addr, **context.conf.options},
             )
         )
-        self._crew = host.crew(lambda _: self._constant_variables())
-        self._store_server = StoreServer(host.children)
+        self._workers = context.worker_group(lambda _: self._constant_variables())
+        self._store_server = StoreServer(context.children)
         #: The round that it is in. There is none while it waits for the next.
         self._membership: Membership | None = None
         self._restarts = 0
         self._succeeded = False
 
     async def run(self) -> None:
-        stop, node = self._host.stop, self._node
+        stop, node = self._context.stop, self._node
         restart_policy.warn_of_no_restarts(node.config, self._options.max_restarts)
-        node.farewell.on_drain = functools.partial(
+        node.exit_intent.on_drain = functools.partial(
             asyncio.get_running_loop().call_soon_threadsafe, stop.make, signal.SIGTERM
         )
         try:
             await first_of(self._play_rounds, self._wait_for_signal)
         finally:
             with anyio.CancelScope(shield=True):
-                node.farewell.on_drain = None
-                await self._crew.dismiss(stop.signal or signal.SIGTERM)
+                node.exit_intent.on_drain = None
+                await self._workers.close(stop.signal or signal.SIGTERM)
                 await ending.leave(
                     node,
                     self._membership if self._succeeded else None,
-                    self._host.conf,
+                    self._context.conf,
                     succeeded=self._succeeded,
                     signalled=stop.signal is not None,
                 )
                 self._store_server.close()
 
     async def _wait_for_signal(self) -> None:
-        await self._host.stop.wait()
-        self._node.farewell.say("preempted")
+        await self._context.stop.wait()
+        self._node.exit_intent.say("preempted")
 
     async def _play_rounds(self) -> None:
-        host = self._host
-        if complaint := await host.health.complaint():
-            await host.stay_out(complaint)
+        context = self._context
+        if complaint := await context.health.complaint():
+            await context.stay_out(complaint)
         # Before it joins, so that a running job does not stand still while this host imports.
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._crew.warm_up)
+            tasks.start_soon(self._workers.warm_up)
             tasks.start_soon(self._store_server.get_ready)
         while not self._succeeded:
             try:
                 membership, workers = await self._start_round()
             except JobFinishedError:
-                log.warning("%s has finished; this host has nothing left to do", host.job)
+                log.warning("%s has finished; this host has nothing left to do", context.job)
                 return
             try:
                 await self._supervise(membership, workers)
@@ -107,8 +107,8 @@ class Restarting:
                 log.warning("round %d ended before workers started: %s", membership.round, error)
 
     async def _start_workers(self, membership: Membership) -> list[Worker]:
-        round, size = handle_of(membership), self._host.size
-        etcd_host = self._host.job.url.cluster.endpoints[0].host
+        round, size = handle_of(membership), self._context.size
+        etcd_host = self._context.job.url.cluster.endpoints[0].host
         address = master.find(round.master, round.own_master, etcd_host)
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip()
         route = await bridge.call(
@@ -132,17 +132,17 @@ class Restarting:
         workers = []
         for n in range(size):
             variables = shared | {"RANK": first.rank + n, "ROLE_RANK": first.role_rank + n}
-            workers.append(self._crew.start(n, {name: str(v) for name, v in variables.items()}))
+            workers.append(self._workers.start(n, {name: str(v) for name, v in variables.items()}))
             workers[-1].rank = first.rank + n
         return workers
 
     def _constant_variables(self) -> dict[str, str]:
         options, nccl = self._options, "TORCH_NCCL_ASYNC_ERROR_HANDLING"
         return {
-            "LOCAL_WORLD_SIZE": str(self._host.size),
+            "LOCAL_WORLD_SIZE": str(self._context.size),
             "ROLE_NAME": options.role,
             "TORCHELASTIC_MAX_RESTARTS": str(options.max_restarts),
-            "TORCHELASTIC_RUN_ID": self._host.job.run_id,
+            "TORCHELASTIC_RUN_ID": self._context.job.run_id,
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in options.signals),
             nccl: os.environ.get(nccl, "1"),
         }
@@ -162,16 +162,16 @@ class Restarting:
             first = min(failures, key=lambda each: (not each.is_its_own, each.at))
             await self._deal_with(first, membership)
         else:
-            await self._crew.stop()
+            await self._workers.stop()
 
     async def _deal_with(self, failure: Failure, membership: Membership) -> None:
         node, most = self._node, self._options.max_restarts
         report = await _first_report(membership, failure)
         excused = await restart_policy.judge(membership, node.config, failure.is_its_own)
-        await self._crew.stop()
-        if complaint := await self._host.health.complaint():
+        await self._workers.stop()
+        if complaint := await self._context.health.complaint():
             node.say_error(f"{complaint}\nbefore that, {failure}", reason="unhealthy")
-            await self._host.stay_out(complaint, report)
+            await self._context.stay_out(complaint, report)
         if excused:
             return
         node.say_error(str(failure), reason="died" if failure.is_its_own else "error")

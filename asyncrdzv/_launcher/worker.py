@@ -67,7 +67,7 @@ class Worker:
         )
 
 
-class Place:
+class WorkerSpec:
     """What all workers of one local rank have in common: their command and most variables."""
 
     def __init__(

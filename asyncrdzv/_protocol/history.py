@@ -19,7 +19,7 @@ class _Flat:
 
 
 @frozen
-class LastWords(_Flat):
+class ExitReason(_Flat):
     """`last_words/<registration>`: why a node goes or rejoins, in its own or a peer's words."""
 
     reason: str
@@ -135,7 +135,7 @@ class Training(_Flat):
 
 
 @frozen
-class End(_Flat):
+class EndRecord(_Flat):
     """`<slot>/first` and `end`, from coordinators, and `last`, from the last node of a run."""
 
     at: float

@@ -48,19 +48,19 @@ class Hosts:
         """The next roster, of `size` nodes. Hosts get their places as single nodes would."""
         out = {member.registration for member in barred}
         rests = (self._rest(identity, out) for identity in self.whole)
-        crews = [self._in_order(nodes, last.ranks) for nodes in rests if not self.lacking(nodes)]
+        groups = [self._in_order(nodes, last.ranks) for nodes in rests if not self.lacking(nodes)]
         survivors, newcomers = {}, []
-        for crew in crews:
-            had = [last.ranks[m.registration] for m in crew if m.registration in last.ranks]
+        for group in groups:
+            had = [last.ranks[m.registration] for m in group if m.registration in last.ranks]
             if had:
-                survivors[had[0] // self.size] = crew
+                survivors[had[0] // self.size] = group
             else:
-                newcomers.append(crew)
+                newcomers.append(group)
         chosen = ranks.place(survivors, newcomers, size // self.size, _turn)
         # Rank 0 is where programs look for the state, so a replacement gets it only if it must.
         first = max(range(len(chosen)), key=lambda at: (chosen[at][0].gave_up, at == 0, at))
         chosen[0], chosen[first] = chosen[first], chosen[0]
-        return [member for crew in chosen for member in crew]
+        return [member for group in chosen for member in group]
 
     def _in_order(self, nodes: list[Member], last: Mapping[int, int]) -> list[Member]:
         """One node for each place. A survivor keeps its own, and those left over wait."""
@@ -88,6 +88,6 @@ class Hosts:
             (self.incomplete if self.lacking(nodes.values()) else self.whole)[identity] = nodes
 
 
-def _turn(crew: list[Member]) -> tuple[int, str, str]:
+def _turn(group: list[Member]) -> tuple[int, str, str]:
     """A host that has worked in a later round comes first, since it may hold a later state."""
-    return -max(member.gave_up for member in crew), crew[0].host, crew[0].host_identity
+    return -max(member.gave_up for member in group), group[0].host, group[0].host_identity

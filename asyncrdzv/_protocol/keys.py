@@ -72,7 +72,7 @@ class JobKeys:
         self.stall_question = self.stall + b"question"
         self.stall_finding = self.stall + b"finding"
         self.evictions = root + b"evicted/"
-        self.all_last_words = root + b"last_words/"
+        self.exit_reasons = root + b"last_words/"
         self.leavers = root + b"left/"
         self.linger = root + b"linger"
         self.members = root + b"members/"
@@ -90,8 +90,8 @@ class JobKeys:
     def drain(self, registration: int) -> bytes:
         return self.control + b"drain/%x" % registration
 
-    def last_words(self, registration: int) -> bytes:
-        return self.all_last_words + b"%x" % registration
+    def exit_reason(self, registration: int) -> bytes:
+        return self.exit_reasons + b"%x" % registration
 
     def evicted(self, registration: int) -> bytes:
         return self.evictions + b"%x" % registration

@@ -1,7 +1,7 @@
 """Which of a round's hosts can train together, given who could connect to whom.
 
-Each rank shows a `Card`. Ranks with the same addresses are one host, whose lowest rank calls every
-address of every other host. All ranks get all results, and so come to the same `Verdict`.
+Each rank sends a `PeerInfo`. Ranks with the same addresses are one host, whose lowest rank calls
+every address of every other host. All ranks get all results, and so reach the same `Verdict`.
 """
 
 import ipaddress
@@ -15,7 +15,7 @@ MOST_ADDRESSES = 8
 
 
 @frozen
-class Card:
+class PeerInfo:
     """What a rank tells the others before they connect."""
 
     #: One for each interface that it could train on, the best first. Empty if there is none.
@@ -36,7 +36,7 @@ class Card:
         return cls(addresses[:MOST_ADDRESSES], port, str(fields["greeting"]), seniority)
 
 
-class Host(NamedTuple):
+class AddressGroup(NamedTuple):
     """The ranks that have the same addresses, and so the same network."""
 
     addresses: tuple[str, ...]
@@ -54,19 +54,19 @@ class Verdict(NamedTuple):
     cut_off: dict[int, list[int]]
 
 
-def hosts_of(cards: Sequence[Card]) -> list[Host]:
-    """In order of their lowest ranks. `cards` are by rank."""
+def hosts_of(peers: Sequence[PeerInfo]) -> list[AddressGroup]:
+    """In order of their lowest ranks. `peers` are by rank."""
     ranks: dict[tuple[str, ...], list[int]] = {}
-    for rank, card in enumerate(cards):
-        ranks.setdefault(card.addresses, []).append(rank)
-    latest = max(card.seniority for card in cards)
+    for rank, peer in enumerate(peers):
+        ranks.setdefault(peer.addresses, []).append(rank)
+    latest = max(peer.seniority for peer in peers)
     return [
-        Host(addresses, tuple(own), sum(cards[rank].seniority == latest for rank in own))
+        AddressGroup(addresses, tuple(own), sum(peers[rank].seniority == latest for rank in own))
         for addresses, own in ranks.items()
     ]
 
 
-def judge(hosts: Sequence[Host], results: Sequence[bytes]) -> Verdict:
+def judge(hosts: Sequence[AddressGroup], results: Sequence[bytes]) -> Verdict:
     """Bit k of `results[a][b]` says whether host a has reached address k of host b."""
     # gloo cannot mix IPv4 and IPv6, so each is tried by itself. A tie goes to rank 0's choice.
     families = dict.fromkeys(":" in address for host in hosts for address in host.addresses)
@@ -75,7 +75,7 @@ def judge(hosts: Sequence[Host], results: Sequence[bytes]) -> Verdict:
 
 
 def addresses_reached(
-    hosts: Sequence[Host], results: Sequence[bytes], host: int, by: Sequence[int]
+    hosts: Sequence[AddressGroup], results: Sequence[bytes], host: int, by: Sequence[int]
 ) -> list[str]:
     """Those of one host's addresses that all of the hosts `by` have reached."""
     return [
@@ -85,7 +85,7 @@ def addresses_reached(
     ]
 
 
-def _judge_family(hosts: Sequence[Host], results: Sequence[bytes], ipv6: bool) -> Verdict:
+def _judge_family(hosts: Sequence[AddressGroup], results: Sequence[bytes], ipv6: bool) -> Verdict:
     everyone = range(len(hosts))
     callers: dict[int, set[int]] = {}
     chosen: dict[int, str] = {}
@@ -108,7 +108,7 @@ def _judge_family(hosts: Sequence[Host], results: Sequence[bytes], ipv6: bool) -
     return Verdict({host: chosen[host] for host in sorted(kept)}, cut_off)
 
 
-def _largest_linked_part(hosts: Sequence[Host], linked: dict[int, set[int]]) -> set[int]:
+def _largest_linked_part(hosts: Sequence[AddressGroup], linked: dict[int, set[int]]) -> set[int]:
     """Hosts that are all linked with each other, with the most veterans, and then the most ranks.
 
     It is exact for a network that has fallen into parts. For a tangle of single cuts, where that
@@ -128,6 +128,6 @@ def _largest_linked_part(hosts: Sequence[Host], linked: dict[int, set[int]]) -> 
     return kept | candidates
 
 
-def _weight(hosts: Sequence[Host], part: Iterable[int]) -> tuple[int, int]:
+def _weight(hosts: Sequence[AddressGroup], part: Iterable[int]) -> tuple[int, int]:
     members = [hosts[host] for host in part]
     return sum(host.veterans for host in members), sum(len(host.ranks) for host in members)

@@ -12,21 +12,21 @@ from typing import Any, Literal, NamedTuple, Self
 from attrs import asdict, frozen
 
 #: In a collective; in a send or a receive; in a call that may hide a collective; anywhere else.
-Place = Literal["collective", "message", "perhaps", "elsewhere"]
+WaitKind = Literal["collective", "message", "perhaps", "elsewhere"]
 #: Before the round's first commit; after it; in work that is exempt; done with `train`.
-Phase = Literal["starting", "working", "busy", "returned"]
+RankActivity = Literal["starting", "working", "busy", "returned"]
 
 MOST_NAMED = 32
 
 
 @frozen
-class Report:
+class RankReport:
     """`rounds/<number>/stall/<rank>`: where one rank is."""
 
     #: The revision of the question that this answers, or 0.
     question: int
-    phase: Phase
-    place: Place
+    phase: RankActivity
+    place: WaitKind
     #: The name of the collective, if its stack shows one.
     operation: str
     #: How many collectives it has begun, by the name of their group.
@@ -87,7 +87,7 @@ class Diagnosis(NamedTuple):
     absent: set[int]
 
 
-def diagnose(reports: Mapping[int, Report], silent: set[int]) -> Diagnosis:
+def diagnose(reports: Mapping[int, RankReport], silent: set[int]) -> Diagnosis:
     """`reports` are those of the ranks that have answered, and `silent` those that should have."""
     fewest: dict[str, int] = {}
     for report in reports.values():
@@ -128,7 +128,7 @@ def diagnose(reports: Mapping[int, Report], silent: set[int]) -> Diagnosis:
 class _Waits:
     """How long the waiting ranks have waited, by what they wait for."""
 
-    def __init__(self, waiting: list[Report]) -> None:
+    def __init__(self, waiting: list[RankReport]) -> None:
         self._by_count: defaultdict[str, dict[int, float]] = defaultdict(dict)
         self._in_collectives = [each for each in waiting if each.place == "collective"]
         self.longest = max((each.still_for for each in waiting), default=0)
@@ -139,7 +139,7 @@ class _Waits:
                 waits = self._by_count[group]
                 waits[count] = max(report.still_for, waits.get(count, 0))
 
-    def for_rank(self, report: Report) -> float:
+    def for_rank(self, report: RankReport) -> float:
         waits = (
             seconds
             for group, own in report.counts.items()
@@ -148,7 +148,7 @@ class _Waits:
         )
         return max(self._for_anyone, max(waits, default=0))
 
-    def for_peer(self, report: Report) -> float:
+    def for_peer(self, report: RankReport) -> float:
         """The longest wait in a collective that this rank must be part of, whatever its counts."""
         if report.place == "perhaps":
             return 0
@@ -158,7 +158,7 @@ class _Waits:
 
 
 def _mismatched(
-    reports: Mapping[int, Report], waiting: Mapping[int, Report], ahead: set[int]
+    reports: Mapping[int, RankReport], waiting: Mapping[int, RankReport], ahead: set[int]
 ) -> dict[int, float]:
     """Nothing, if some collective has all of its ranks, and so is only slow."""
     # Nobody is behind these, so they are all in the same collective, or should be.

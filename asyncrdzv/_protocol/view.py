@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 from asyncrdzv._protocol.backoff import Backoff
-from asyncrdzv._protocol.history import MOST_ENDINGS, Ending, LastWords
+from asyncrdzv._protocol.history import MOST_ENDINGS, Ending, ExitReason
 from asyncrdzv._protocol.keys import JobKeys, unescape
 from asyncrdzv._protocol.planner import Planner
 from asyncrdzv._protocol.records import (
@@ -23,7 +23,7 @@ from asyncrdzv._protocol.records import (
 Kind = Literal["arrived", "rejoined", "left", "died", "evicted"]
 
 
-class Entry(Protocol):
+class StoredKey(Protocol):
     """A key as etcd gives it."""
 
     key: bytes
@@ -40,7 +40,7 @@ class Move(NamedTuple):
     member: Member
 
 
-class View:
+class MemberView:
     """The job as of one list, and the updates to `members/` and the marks since.
 
     A damaged member or mark goes to `on_damage` and is skipped, so that it need not stop a job.
@@ -49,7 +49,7 @@ class View:
     def __init__(
         self,
         keys: JobKeys,
-        listed: Mapping[bytes, Entry],
+        listed: Mapping[bytes, StoredKey],
         on_damage: Callable[[DamagedError], None],
         known: Iterable[Member] = (),
         backoff: Backoff | None = None,
@@ -59,7 +59,7 @@ class View:
         self._on_damage = on_damage
         self._holders: dict[bytes, Member] = {}
         self._marks: dict[int, Departure] = {}
-        self._words: dict[int, LastWords] = {}
+        self._exit_reasons: dict[int, ExitReason] = {}
         #: The ranks that have gone from this round, each with what its mark or its lease says.
         self._departed: list[tuple[Member, str]] = []
         #: The revision at which each member's key was last written.
@@ -86,24 +86,26 @@ class View:
 
     def adopt(self, round: Round, token: int) -> None:
         self.planner.adopt(round, Changes(token))
-        self._words.clear()
+        self._exit_reasons.clear()
         self._departed.clear()
 
     def endings(self, changes: Changes) -> tuple[Ending, ...]:
         """Why the round ends, for the history: the first few reasons."""
         planner, found = self.planner, []
         for member, fate in self._departed:
-            found.append(_ending(member, _explain(fate, self._words.get(member.registration))))
-        for registration, words in self._words.items():
-            if registration in planner.rejoined and words.reason != "hung":
-                found.append(_ending(planner.rejoined[registration], words))
+            found.append(
+                _ending(member, _explain(fate, self._exit_reasons.get(member.registration)))
+            )
+        for registration, exit_reason in self._exit_reasons.items():
+            if registration in planner.rejoined and exit_reason.reason != "hung":
+                found.append(_ending(planner.rejoined[registration], exit_reason))
         for cause in changes.causes:
             if cause.reason == "arrived":
-                found += (_ending(member, LastWords("arrived")) for member, _ in cause.nodes)
+                found += (_ending(member, ExitReason("arrived")) for member, _ in cause.nodes)
         if planner.finished:
             found = [Ending("finished"), *(each for each in found if each.reason != "left")]
         if not found and (first := next(iter(planner.rejoined.values()), None)):
-            found.append(_ending(first, LastWords("rejoined")))
+            found.append(_ending(first, ExitReason("rejoined")))
         # One for each host comes first, so that a host with many nodes crowds out no other.
         firsts = {(each.host, each.reason): each for each in reversed(found)}
         found.sort(key=lambda each: firsts[each.host, each.reason] is not each)
@@ -113,7 +115,7 @@ class View:
         if changes.token == self.planner.token:
             self.planner.announced(changes)
 
-    def put(self, entry: Entry) -> list[Move]:
+    def put(self, entry: StoredKey) -> list[Move]:
         keys = self._keys
         try:
             if entry.key.startswith(keys.members):
@@ -121,9 +123,11 @@ class View:
             if entry.key.startswith((keys.leavers, keys.evictions)):
                 mark = decode(Departure.load, entry.key, entry.value)
                 self._marks[mark.registration] = mark
-            elif entry.key.startswith(keys.all_last_words):
-                load = functools.partial(_load_words, entry.key.removeprefix(keys.all_last_words))
-                self._words.update(decode(load, entry.key, entry.value))
+            elif entry.key.startswith(keys.exit_reasons):
+                load = functools.partial(
+                    _load_exit_reasons, entry.key.removeprefix(keys.exit_reasons)
+                )
+                self._exit_reasons.update(decode(load, entry.key, entry.value))
         except DamagedError as error:
             self._on_damage(error)
         return []
@@ -133,7 +137,7 @@ class View:
         member = self._holders.pop(key, None)
         return [self._depart(member)] if member else []
 
-    def _put_member(self, entry: Entry) -> list[Move]:
+    def _put_member(self, entry: StoredKey) -> list[Move]:
         try:
             member = decode(Member.load, entry.key, entry.value)
         except DamagedError as error:
@@ -169,21 +173,21 @@ def _address(node: Member | RosterEntry) -> str:
     return node.lifeline.rpartition(":")[0]
 
 
-def _load_words(registration: bytes, fields: Any) -> dict[int, LastWords]:
-    return {int(registration, 16): LastWords.load(fields)}
+def _load_exit_reasons(registration: bytes, fields: Any) -> dict[int, ExitReason]:
+    return {int(registration, 16): ExitReason.load(fields)}
 
 
-def _explain(fate: str, words: LastWords | None) -> LastWords:
+def _explain(fate: str, exit_reason: ExitReason | None) -> ExitReason:
     """Why a rank has gone, given what its mark or its lease says."""
-    if words is None or fate == "evicted":
-        return LastWords(fate)
-    if (words.reason == "hung") == (fate == "hung"):
-        return words
+    if exit_reason is None or fate == "evicted":
+        return ExitReason(fate)
+    if (exit_reason.reason == "hung") == (fate == "hung"):
+        return exit_reason
     # It may have woken up and gone for another reason, or an operator may have killed it.
-    if words.reason == "hung" and fate == "died":
-        return LastWords(fate, f"before that, it was found hung:\n{words.detail}")
-    return LastWords(fate)
+    if exit_reason.reason == "hung" and fate == "died":
+        return ExitReason(fate, f"before that, it was found hung:\n{exit_reason.detail}")
+    return ExitReason(fate)
 
 
-def _ending(member: Member, words: LastWords) -> Ending:
-    return Ending(words.reason, member.node_id, member.host, words.detail)
+def _ending(member: Member, exit_reason: ExitReason) -> Ending:
+    return Ending(exit_reason.reason, member.node_id, member.host, exit_reason.detail)

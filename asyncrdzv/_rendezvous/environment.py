@@ -17,7 +17,7 @@ PER_HOST, HOST_ID = "ASYNCRDZV_NODES_PER_HOST", "ASYNCRDZV_HOST_ID"
 #: More arguments of `Rendezvous`, as a JSON object.
 OPTIONS = "ASYNCRDZV_OPTIONS"
 #: The path of the socket on which the launcher listens for this process's node.
-PULSE = "ASYNCRDZV_PULSE"
+HEARTBEAT_SOCKET = "ASYNCRDZV_PULSE"
 
 _REQUIRED = {"url": URL, "run_id": RUN_ID, "min_nodes": HOSTS}
 
@@ -31,7 +31,7 @@ def variables(
     host_id: str,
     options: Mapping[str, Any],
 ) -> dict[str, str]:
-    """All but `LOCAL_RANK` and `PULSE`, which differ among a host's workers."""
+    """All but `LOCAL_RANK` and `HEARTBEAT_SOCKET`, which differ among a host's workers."""
     return {
         URL: url,
         RUN_ID: run_id,
@@ -53,8 +53,8 @@ def build(kind: Callable[..., F], env: Mapping[str, str], overrides: Mapping[str
         )
     arguments = {**_arguments(env), **overrides}
     rendezvous = kind(**arguments)
-    if PULSE in env:
-        handle_of(rendezvous).send_pulse_to(env[PULSE], arguments["url"])
+    if HEARTBEAT_SOCKET in env:
+        handle_of(rendezvous).send_heartbeat_to(env[HEARTBEAT_SOCKET], arguments["url"])
     return rendezvous
 
 

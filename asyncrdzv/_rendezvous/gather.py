@@ -43,11 +43,11 @@ class Gathers:
     ) -> list[bytes]:
         stem = b"%s%s/%s#" % (self._round.root, kind.encode(), escape_store_key(name))
         async with _turn(self._turns[stem], f"{kind} {name!r}", deadline):
-            meeting = _Meeting(
+            gather = _Gather(
                 self._round, self._session, f"{kind} {name!r}", stem, self._generations[stem]
             )
-            await meeting.attend(value or b"", deadline)
-            values = [] if value is None else await meeting.values(deadline)
+            await gather.attend(value or b"", deadline)
+            values = [] if value is None else await gather.values(deadline)
             # Only success moves on, so a call after a timeout waits for the same generation.
             self._generations[stem] += 1
             return values
@@ -69,7 +69,7 @@ async def _turn(lock: asyncio.Lock, label: str, deadline: Deadline) -> AsyncIter
         lock.release()
 
 
-class _Meeting:
+class _Gather:
     """One generation of one name."""
 
     def __init__(

@@ -18,11 +18,11 @@ from asyncrdzv._rendezvous.gather import Gathers
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.node import HASTY, PATIENT, LocalNode, MasterAddress
 from asyncrdzv._rendezvous.node.connectivity import Connectivity
-from asyncrdzv._rendezvous.node.pulse import Pulse, PulseSender
+from asyncrdzv._rendezvous.node.heartbeat import Heartbeat, HeartbeatSender
 from asyncrdzv._rendezvous.reach import Route
 from asyncrdzv._rendezvous.reports import Change, Node, change_of
 from asyncrdzv._rendezvous.round_state import RoundState
-from asyncrdzv._rendezvous.stalls import Watchdog, Whereabouts
+from asyncrdzv._rendezvous.stalls import ThreadSample, Watchdog
 from asyncrdzv._runtime import Work, bridge
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store import StoreHandle
@@ -43,7 +43,7 @@ class NodeHandle:
         self.job = job
         self.config = config
         self._node = LocalNode(job, config)
-        self.farewell = self._node.farewell
+        self.exit_intent = self._node.exit_intent
         weakref.finalize(self, bridge.soon, self._node.leave_unasked).atexit = False
 
     def __str__(self) -> str:
@@ -74,12 +74,12 @@ class NodeHandle:
 
     def say_error(self, text: str, reason: str = "error") -> None:
         """Give the history an error as the reason for the node's next leave or rejoin."""
-        self.farewell.say(reason, self.job.without_passwords(text))
+        self.exit_intent.say(reason, self.job.without_passwords(text))
 
-    def send_pulse_to(self, path: str, url: str) -> None:
+    def send_heartbeat_to(self, path: str, url: str) -> None:
         """Keep the launcher that listens at `path` informed. Call this before `join`."""
-        first = Pulse(url=url, run_id=self.job.run_id, node_id=self.config.node_id)
-        self._node.pulse = PulseSender(path, first, self.farewell)
+        first = Heartbeat(url=url, run_id=self.job.run_id, node_id=self.config.node_id)
+        self._node.heartbeat = HeartbeatSender(path, first, self.exit_intent)
 
     def exit(self, error: BaseException | None) -> Work[None]:
         """Leave at the end of a `with` block, which `error` has ended. Await the result."""
@@ -168,7 +168,7 @@ class RoundHandle:
         finally:
             owner.cancel()
 
-    def watchdog(self, look: Callable[[], Whereabouts]) -> Watchdog:
+    def watchdog(self, look: Callable[[], ThreadSample]) -> Watchdog:
         """A watch for ranks that hang, to accompany a process group."""
         return Watchdog(self._round, look)
 

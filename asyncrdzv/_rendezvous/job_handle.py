@@ -18,7 +18,7 @@ from asyncrdzv._etcd import (
     revoke,
 )
 from asyncrdzv._etcd.ops import Compare, Op
-from asyncrdzv._protocol.history import MOST_DETAIL, FailedCheck, LastWords, Origin
+from asyncrdzv._protocol.history import MOST_DETAIL, ExitReason, FailedCheck, Origin
 from asyncrdzv._protocol.keys import HistoryKeys, JobKeys, checked_id
 from asyncrdzv._protocol.records import Departure, How, Member, Ousted, encode
 from asyncrdzv._runtime import log
@@ -110,8 +110,10 @@ class JobHandle:
             await revoke(self.connection, holder.lease, deadline)
         return evicted
 
-    def last_words(self, registration: int, words: LastWords | None, lease: int) -> list[Op]:
-        return [put(self.keys.last_words(registration), words, lease)] if words else []
+    def exit_reason(
+        self, registration: int, exit_reason: ExitReason | None, lease: int
+    ) -> list[Op]:
+        return [put(self.keys.exit_reason(registration), exit_reason, lease)] if exit_reason else []
 
     def leaving_out(self, node_id: str, registration: int, run_lease: int) -> list[Op]:
         """Remove a member that hangs. It may come back. The caller writes the `Ousted` notice."""
@@ -149,8 +151,8 @@ class JobHandle:
 
     async def note_failed_check(self, host: str, detail: str, deadline: Deadline) -> None:
         """Tell the history, which keeps each host's latest. A failure costs only that note."""
-        words = LastWords.of("unhealthy", self.without_passwords(detail))
-        record = FailedCheck(time.time(), host, words.detail)
+        exit_reason = ExitReason.of("unhealthy", self.without_passwords(detail))
+        record = FailedCheck(time.time(), host, exit_reason.detail)
         note = put(self.history_keys.failed_check(host), record, self.history_lease.id)
         try:
             await self.history_lease.grant(self.connection, deadline)

@@ -15,7 +15,7 @@ from asyncrdzv._runtime.time import NEVER, Deadline, Signal
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 Work = Coroutine[Any, Any, T]
-Outcome = asyncio.Future[Any] | concurrent.futures.Future[Any]
+AnyFuture = asyncio.Future[Any] | concurrent.futures.Future[Any]
 
 
 def log_failure(error: BaseException) -> None:
@@ -31,7 +31,7 @@ class Task:
 
     __slots__ = ("_cancelled", "_outcome", "_running", "_work", "done")
 
-    def __init__(self, work: Work[Any], outcome: Outcome | None) -> None:
+    def __init__(self, work: Work[Any], outcome: AnyFuture | None) -> None:
         self._work: Work[Any] | None = work
         self._outcome = outcome
         self._running: asyncio.Task[Any] | None = None
@@ -93,7 +93,7 @@ class Tasks:
         self._ended = Signal()
         self._closed = False
 
-    def start(self, work: Work[Any], outcome: Outcome | None = None) -> Task:
+    def start(self, work: Work[Any], outcome: AnyFuture | None = None) -> Task:
         """`outcome` gets the result or the exception, and is cancelled if there is neither."""
         task, already_opening = Task(work, outcome), bool(self._unfinished)
         self._unfinished[task] = None

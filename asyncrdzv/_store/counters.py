@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from asyncrdzv._etcd import KeyValue, Span, ops
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store import layout
-from asyncrdzv._store.layout import Slot
+from asyncrdzv._store.layout import KeyLayout
 from asyncrdzv._store.session import Session, partly_applied
 from asyncrdzv._store.waits import Missing, wait_for
 from asyncrdzv.errors import ConfigError, RendezvousError
@@ -20,7 +20,7 @@ _MOST_AMOUNTS = 8
 _MOST_FOLDED = 100
 
 
-async def add(session: Session, slot: Slot, amount: int, deadline: Deadline) -> int:
+async def add(session: Session, slot: KeyLayout, amount: int, deadline: Deadline) -> int:
     adding = ops.put(slot.amount(amount), b"", session.scope.lease)
     unless_text = ops.when([ops.value_above(slot.base, layout.ABOVE_INTEGERS)], [], [adding])
     found = (await session.write([unless_text], deadline, after=ops.get(slot.value))).found
@@ -36,7 +36,7 @@ async def add(session: Session, slot: Slot, amount: int, deadline: Deadline) -> 
     return total
 
 
-async def _fold(session: Session, slot: Slot, kvs: Sequence[KeyValue]) -> None:
+async def _fold(session: Session, slot: KeyLayout, kvs: Sequence[KeyValue]) -> None:
     """Keeps the total, and is void if any key in it has been written since. Hot amounts stay."""
     base = [kv for kv in kvs if kv.key == slot.base]
     amounts = sorted(kvs[len(base) :], key=lambda kv: kv.mod_revision)
@@ -48,7 +48,7 @@ async def _fold(session: Session, slot: Slot, kvs: Sequence[KeyValue]) -> None:
     await session.fenced([ops.when(unchanged, parts)], Deadline(0))
 
 
-async def barrier(session: Session, slot: Slot, world_size: int, deadline: Deadline) -> None:
+async def barrier(session: Session, slot: KeyLayout, world_size: int, deadline: Deadline) -> None:
     """Waiters watch one key that the last caller writes, so each gets one event."""
 
     async def look(last: bool) -> Missing | None:

@@ -12,7 +12,7 @@ from asyncrdzv._etcd import connect, parse_url
 from asyncrdzv._protocol.keys import checked_id, store_root
 from asyncrdzv._runtime import bridge
 from asyncrdzv._runtime.time import Deadline, Default, Duration, timeout_seconds
-from asyncrdzv._store.layout import Slot, Text
+from asyncrdzv._store.layout import KeyLayout, Text
 from asyncrdzv._store.scope import Standalone
 from asyncrdzv._store.session import Session
 
@@ -49,10 +49,10 @@ class StoreHandle:
     def clone(self) -> Self:
         return attrs.evolve(self)
 
-    def slot(self, key: Text) -> Slot:
-        return Slot(self.session.scope.root, key)
+    def slot(self, key: Text) -> KeyLayout:
+        return KeyLayout(self.session.scope.root, key)
 
-    def slots(self, keys: Iterable[Text]) -> list[Slot]:
+    def slots(self, keys: Iterable[Text]) -> list[KeyLayout]:
         if isinstance(keys, Text):
             raise TypeError("expected a list of keys; put the one key in a list")
         return [self.slot(key) for key in keys]

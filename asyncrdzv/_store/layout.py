@@ -110,7 +110,7 @@ def listed_key(root: bytes, etcd_key: bytes) -> str | None:
     return unescape(name) if part.startswith(b"value") else None
 
 
-class Slot:
+class KeyLayout:
     """The etcd keys of one key."""
 
     __slots__ = ("base", "name", "stem")

@@ -6,19 +6,19 @@ import itertools
 from asyncrdzv._etcd import CompactedError, Span, ops
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._store import layout, values
-from asyncrdzv._store.layout import Slot
+from asyncrdzv._store.layout import KeyLayout
 from asyncrdzv._store.session import Session
 from asyncrdzv._store.waits import Missing, wait_for
 from asyncrdzv.errors import QueueEmptyError
 
 
-async def push(session: Session, slot: Slot, value: bytes, deadline: Deadline) -> None:
+async def push(session: Session, slot: KeyLayout, value: bytes, deadline: Deadline) -> None:
     scope = session.scope
     stored, _ = await values.stage(session, value, scope.root + b"pieces/", deadline)
     await session.write([ops.put(slot.queue + layout.unique(), stored, scope.lease)], deadline)
 
 
-async def pop(session: Session, slot: Slot, block: bool, deadline: Deadline) -> bytes:
+async def pop(session: Session, slot: KeyLayout, block: bool, deadline: Deadline) -> bytes:
     items, pieces = Span.under(slot.queue), session.scope.root + b"pieces/"
 
     async def look(last: bool) -> bytes | Missing:
@@ -44,6 +44,6 @@ async def pop(session: Session, slot: Slot, block: bool, deadline: Deadline) -> 
     return await wait_for(session.scope, items, look, deadline)
 
 
-async def length(session: Session, slot: Slot, deadline: Deadline) -> int:
+async def length(session: Session, slot: KeyLayout, deadline: Deadline) -> int:
     (found,), _ = await session.snapshot([Span.under(slot.queue)], deadline, count_only=True)
     return found.count

@@ -10,7 +10,7 @@ from asyncrdzv._etcd import CompactedError, KeyValue, Span, laps, ops
 from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._runtime.time import Deadline, jitter
 from asyncrdzv._store import layout
-from asyncrdzv._store.layout import PIECE_BYTES, Slot
+from asyncrdzv._store.layout import PIECE_BYTES, KeyLayout
 from asyncrdzv._store.session import Session, batches, partly_applied
 from asyncrdzv._store.waits import Missing, wait_for
 from asyncrdzv.errors import StoreTimeoutError
@@ -46,14 +46,14 @@ async def load(
 
 
 async def _assemble(
-    session: Session, slot: Slot, kvs: Sequence[KeyValue], revision: int, deadline: Deadline
+    session: Session, slot: KeyLayout, kvs: Sequence[KeyValue], revision: int, deadline: Deadline
 ) -> bytes:
     if kvs[-1].key != slot.base:
         return b"%d" % slot.total(kvs)
     return await load(session, kvs[0], slot.pieces, revision, deadline)
 
 
-def _missing(slots: Iterable[Slot], revision: int, *, sight_suffices: bool = False) -> Missing:
+def _missing(slots: Iterable[KeyLayout], revision: int, *, sight_suffices: bool = False) -> Missing:
     names = {slot.stem: slot.name for slot in slots}
     shown = ", ".join(repr(name[:200]) for name in itertools.islice(names.values(), 5))
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
@@ -61,13 +61,13 @@ def _missing(slots: Iterable[Slot], revision: int, *, sight_suffices: bool = Fal
     return Missing(what, revision, set(names), sight_suffices)
 
 
-def _around(slots: Sequence[Slot]) -> Span:
+def _around(slots: Sequence[KeyLayout]) -> Span:
     stems = [slot.stem for slot in slots]
     return Span(min(stems, default=b""), max(stems, default=b"") + b"w")
 
 
 async def get(
-    session: Session, slots: Sequence[Slot], deadline: Deadline, *, watch_first: bool = False
+    session: Session, slots: Sequence[KeyLayout], deadline: Deadline, *, watch_first: bool = False
 ) -> list[bytes]:
     """The values at one moment, once there is a moment at which they all exist."""
 
@@ -85,7 +85,7 @@ async def get(
     return await wait_for(session.scope, _around(slots), look, deadline, watch_first=watch_first)
 
 
-async def get_one(session: Session, slot: Slot, deadline: Deadline) -> bytes:
+async def get_one(session: Session, slot: KeyLayout, deadline: Deadline) -> bytes:
     """`get`, with a short cut for the usual case: a value that is there."""
     reply = await session.fenced([ops.get(slot.value)], deadline)
     if kvs := reply.found[0].kvs:
@@ -94,20 +94,24 @@ async def get_one(session: Session, slot: Slot, deadline: Deadline) -> bytes:
     return (await get(session, [slot], deadline, watch_first=not kvs))[0]
 
 
-async def absent(session: Session, slots: Sequence[Slot], deadline: Deadline) -> Missing | None:
+async def absent(
+    session: Session, slots: Sequence[KeyLayout], deadline: Deadline
+) -> Missing | None:
     spans = [slot.content for slot in slots]
     found, revision = await session.snapshot(spans, deadline, count_only=True)
     lacking = [slot for slot, each in zip(slots, found, strict=True) if not each.count]
     return _missing(lacking, revision, sight_suffices=True) if lacking else None
 
 
-async def wait(session: Session, slots: Sequence[Slot], deadline: Deadline) -> None:
+async def wait(session: Session, slots: Sequence[KeyLayout], deadline: Deadline) -> None:
     await wait_for(
         session.scope, _around(slots), lambda _: absent(session, slots, deadline), deadline
     )
 
 
-def _replacing(session: Session, slot: Slot, stored: bytes, pieces: Sequence[bytes]) -> list[Op]:
+def _replacing(
+    session: Session, slot: KeyLayout, stored: bytes, pieces: Sequence[bytes]
+) -> list[Op]:
     put, trail = ops.put(slot.base, stored, session.scope.lease), slot.trail
     if not pieces:
         return [put, ops.delete(trail)]
@@ -116,7 +120,7 @@ def _replacing(session: Session, slot: Slot, stored: bytes, pieces: Sequence[byt
 
 
 async def _replace(
-    session: Session, slot: Slot, value: bytes, only_if: Sequence[Compare], deadline: Deadline
+    session: Session, slot: KeyLayout, value: bytes, only_if: Sequence[Compare], deadline: Deadline
 ) -> bool:
     """False if `only_if` failed, or another write to the key swept our pieces away."""
     stored, pieces = await stage(session, value, slot.pieces, deadline)
@@ -128,7 +132,7 @@ async def _replace(
     return applied
 
 
-async def set_one(session: Session, slot: Slot, value: bytes, deadline: Deadline) -> None:
+async def set_one(session: Session, slot: KeyLayout, value: bytes, deadline: Deadline) -> None:
     if len(value) <= PIECE_BYTES:
         await session.write(_replacing(session, slot, layout.inline(value), ()), deadline)
         return
@@ -139,7 +143,7 @@ async def set_one(session: Session, slot: Slot, value: bytes, deadline: Deadline
 
 
 async def set_all(
-    session: Session, pairs: Iterable[tuple[Slot, bytes]], deadline: Deadline
+    session: Session, pairs: Iterable[tuple[KeyLayout, bytes]], deadline: Deadline
 ) -> None:
     steps: list[Callable[[], Awaitable[object]]] = []
     small = []
@@ -157,7 +161,10 @@ async def set_all(
 
 
 async def update(
-    session: Session, slot: Slot, change: Callable[[bytes | None], bytes | None], deadline: Deadline
+    session: Session,
+    slot: KeyLayout,
+    change: Callable[[bytes | None], bytes | None],
+    deadline: Deadline,
 ) -> bytes | None:
     """Atomically replace the value with `change(value)`, unless that is `None`.
 
@@ -185,7 +192,7 @@ async def update(
     return new
 
 
-async def give_way(slot: Slot, losses: int, deadline: Deadline) -> None:
+async def give_way(slot: KeyLayout, losses: int, deadline: Deadline) -> None:
     """After losing a race for a key, let the crowd thin out."""
     if deadline.passed and losses > 3:
         raise StoreTimeoutError(
@@ -195,7 +202,7 @@ async def give_way(slot: Slot, losses: int, deadline: Deadline) -> None:
     await asyncio.sleep(jitter.uniform(0, 0.002 * 2 ** min(losses, 7)))
 
 
-async def delete(session: Session, slot: Slot, deadline: Deadline) -> bool:
+async def delete(session: Session, slot: KeyLayout, deadline: Deadline) -> bool:
     before = ops.get(slot.value, count_only=True)
     written = await session.write(
         [ops.delete(Span(slot.base, slot.trail.end))], deadline, before=before

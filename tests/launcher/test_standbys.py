@@ -7,7 +7,7 @@ import anyio
 import psutil
 import pytest
 
-from asyncrdzv._launcher import crew
+from asyncrdzv._launcher import worker_group
 from tests.launcher.launchers import WITHOUT_TORCH, lives
 from tests.support import ROOT
 
@@ -36,7 +36,7 @@ def test_the_next_worker_is_the_standby_which_has_made_its_imports(launchers, tm
 
 
 async def test_no_successor_competes_with_a_worker_that_is_still_importing(monkeypatch):
-    monkeypatch.setattr(crew, "_HEAD_START", 0)
+    monkeypatch.setattr(worker_group, "_HEAD_START", 0)
     started = []
 
     def start_standby():
@@ -45,7 +45,9 @@ async def test_no_successor_competes_with_a_worker_that_is_still_importing(monke
         return started[-1]
 
     async with anyio.create_task_group() as tasks:
-        worker = crew.Bench(SimpleNamespace(start_standby=start_standby), tasks).take()
+        worker = worker_group.StandbyPool(
+            SimpleNamespace(start_standby=start_standby), tasks
+        ).take()
         await anyio.wait_all_tasks_blocked()
         assert started == [worker]
 

@@ -15,32 +15,32 @@ def whole_hosts(members, size):
     return {
         host
         for host in {member.host for member in members}
-        for crew in itertools.permutations([m for m in members if m.host == host], size)
-        if all(member.local_rank in (None, place) for place, member in enumerate(crew))
+        for group in itertools.permutations([m for m in members if m.host == host], size)
+        if all(member.local_rank in (None, place) for place, member in enumerate(group))
     }
 
 
 def check(planner, round, seen):
     settings, size = planner.settings, planner.settings.nodes_per_host
     roster = [planner.members[entry.registration] for entry in round.roster]
-    crews = [roster[first : first + size] for first in range(0, len(roster), size)]
+    groups = [roster[first : first + size] for first in range(0, len(roster), size)]
     assert settings.min_nodes <= len(set(roster)) == len(roster) <= settings.max_nodes
     assert len(roster) % size == len(roster) % settings.node_unit == 0
-    assert len({member.host for member in roster}) == len(crews)
-    assert all(whole_hosts(crew, size) for crew in crews)
+    assert len({member.host for member in roster}) == len(groups)
+    assert all(whole_hosts(group, size) for group in groups)
     assert all(m.local_rank in (None, rank % size) for rank, m in enumerate(roster))
     held = {timer.host for timer in planner.timers() if getattr(timer, "holds", False)}
     free = whole_hosts([m for m in planner.members.values() if m.host not in held], size)
     assert len(roster) >= settings.usable(len(free) * size)
-    assert roster[0].gave_up == max(crew[0].gave_up for crew in crews)
+    assert roster[0].gave_up == max(group[0].gave_up for group in groups)
     old = planner.round.ranks
     moved = {
         member.host
         for rank, member in enumerate(roster)
-        if old.get(member.registration, rank) // size not in (rank // size, *range(len(crews), 9))
+        if old.get(member.registration, rank) // size not in (rank // size, *range(len(groups), 9))
     }
     assert len(moved) <= 2
-    assert not moved or all(old.get(crew[0].registration) != 0 for crew in crews)
+    assert not moved or all(old.get(group[0].registration) != 0 for group in groups)
     seen.update(rounds=1, moves=len(moved), holds=len(held), left_out=len(planner.hosts.stranded()))
 
 

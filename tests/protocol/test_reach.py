@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from asyncrdzv._protocol.reach import Card, hosts_of, judge
+from asyncrdzv._protocol.reach import PeerInfo, hosts_of, judge
 
 
 def verdict(ranks, cuts="", *, newcomers="", addresses=None, closed=()):
@@ -15,7 +15,9 @@ def verdict(ranks, cuts="", *, newcomers="", addresses=None, closed=()):
     """
     names = list(dict.fromkeys(ranks))
     addresses = {name: (f"192.0.2.{ord(name)}",) for name in names} | (addresses or {})
-    hosts = hosts_of([Card(addresses[name], 1, "", int(name not in newcomers)) for name in ranks])
+    hosts = hosts_of(
+        [PeerInfo(addresses[name], 1, "", int(name not in newcomers)) for name in ranks]
+    )
 
     def reached(one, other):
         bits = (1 << bit for bit, each in enumerate(addresses[other]) if each not in closed)

@@ -14,7 +14,7 @@ import pytest
 from asyncrdzv._protocol.keys import JobKeys
 from asyncrdzv._protocol.planner import Announce, Commit, LeaveOut
 from asyncrdzv._protocol.records import Changes, Departure, Member, Settings, encode
-from asyncrdzv._protocol.view import View
+from asyncrdzv._protocol.view import MemberView
 
 KEYS = JobKeys("/p", "job")
 Entry = namedtuple("Entry", "key value lease create_revision mod_revision")
@@ -26,7 +26,7 @@ class Coordinator:
         self.list()
 
     def list(self):
-        self.view = View(KEYS, dict(sorted(self.world.keys.items())), pytest.fail)
+        self.view = MemberView(KEYS, dict(sorted(self.world.keys.items())), pytest.fail)
         self.seen = len(self.world.log)
         self.fence = self.world.fence()
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from asyncrdzv._protocol.stalls import Report, diagnose
+from asyncrdzv._protocol.stalls import RankReport, diagnose
 
 
 def rank(place, *, still=9, free=99, phase="working", operation=None, **counts):
     operation = operation or ("all_reduce" if place == "collective" else "")
-    return Report(1, phase, place, operation, counts, still, free)
+    return RankReport(1, phase, place, operation, counts, still, free)
 
 
 def waits(**counts):

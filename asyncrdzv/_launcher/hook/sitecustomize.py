@@ -41,7 +41,7 @@ def _die_with_the_launcher() -> None:
 
 
 def _note_uncaught_errors() -> None:
-    """Write the file that torch's `record` decorator would, for the launcher's last words."""
+    """Write the file that torch's `record` decorator would, for the launcher's final message."""
     pid, earlier = os.getpid(), sys.excepthook
 
     def note(error: BaseException | None) -> None:

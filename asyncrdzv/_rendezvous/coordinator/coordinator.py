@@ -12,9 +12,9 @@ from asyncrdzv._etcd.ops import Compare, Op
 from asyncrdzv._protocol.backoff import Backoff, HostTimer
 from asyncrdzv._protocol.planner import Action, Announce, Commit, LeaveOut, Timer
 from asyncrdzv._protocol.records import DamagedError, Member, Ousted
-from asyncrdzv._protocol.view import View
+from asyncrdzv._protocol.view import MemberView
 from asyncrdzv._rendezvous.config import Config
-from asyncrdzv._rendezvous.coordinator.chronicle import Chronicle
+from asyncrdzv._rendezvous.coordinator.history_writer import HistoryWriter
 from asyncrdzv._rendezvous.job_handle import JobHandle, put
 from asyncrdzv._rendezvous.lifeline import Lifeline
 from asyncrdzv._rendezvous.reports import some
@@ -68,7 +68,7 @@ class Coordinator:
         self._signal = Signal()
         self._timers: dict[Timer, tuple[int, Deadline]] = {}
         self._backoff = Backoff()
-        self._chronicle = Chronicle(job, run.create_revision)
+        self._history = HistoryWriter(job, run.create_revision)
         self._rush = Deadline(_RUSH_SECONDS)
 
     async def lead(self, tasks: Tasks) -> None:
@@ -83,7 +83,7 @@ class Coordinator:
                         contextlib.ExitStack() as stack,
                     ):
                         # With each try, since a reset may have revoked the history's lease.
-                        stack.callback(tasks.start(self._chronicle.keep_lease()).cancel)
+                        stack.callback(tasks.start(self._history.keep_lease()).cancel)
                         if self._new_lease:
                             await self._new_lease.grant(job.connection, NEVER)
                         return await self._follow(watch)
@@ -110,18 +110,18 @@ class Coordinator:
             except _Overtaken:
                 self._known = [*self._known[:1], *view.planner.members.values()]
 
-    async def _list(self, watch: Watch) -> View | None:
+    async def _list(self, watch: Watch) -> MemberView | None:
         job, keys = self._job, self._job.keys
         try:
-            reads = ops.get(job.overview), *self._chronicle.reads
+            reads = ops.get(job.overview), *self._history.reads
             reply = await job.connection.read(*reads, deadline=NEVER)
         except ConfigError as error:
             reply = await job.connection.read(ops.get(job.overview), deadline=NEVER)
             log.warning("%s keeps no history: %s", job, error)
-            self._chronicle.enabled = False
+            self._history.enabled = False
         watch.listed(reply.revision)
         listed = reply.by_key()
-        self._chronicle.listed(listed)
+        self._history.listed(listed)
         key, run = listed.get(keys.coordinator), listed.get(keys.run)
         if not key or not run or key.create_revision != self._term:
             return None
@@ -130,12 +130,12 @@ class Coordinator:
         self._finished = job.same(keys.finished, listed)
         self._change_revision = listed[keys.change].mod_revision if keys.change in listed else 0
         self._timers.clear()
-        return View(keys, listed, self._report, self._known, self._backoff)
+        return MemberView(keys, listed, self._report, self._known, self._backoff)
 
     def _report(self, damage: DamagedError) -> None:
         log.warning("%s: skipping a key: %s", self._job, damage)
 
-    async def _step(self, view: View, watch: Watch) -> None:
+    async def _step(self, view: MemberView, watch: Watch) -> None:
         updates = watch.take()
         if updates is None:
             raise _Overtaken
@@ -153,7 +153,7 @@ class Coordinator:
             self._lifeline.watch("as coordinator", (member.roster_entry for member in waiting))
             await self._signal.until(lambda: watch.news, soonest)
 
-    def _run_timers(self, view: View) -> Deadline:
+    def _run_timers(self, view: MemberView) -> Deadline:
         """Start and expire the planner's timers, and return the next to expire."""
         running = {}
         for timer, generation in view.planner.timers().items():
@@ -181,20 +181,20 @@ class Coordinator:
             )
         return Deadline(timer.seconds)
 
-    async def _carry_out(self, action: Action, view: View, watch: Watch) -> None:
+    async def _carry_out(self, action: Action, view: MemberView, watch: Watch) -> None:
         keys, lease = self._job.keys, self._run_lease
-        await self._chronicle.ready()
+        await self._history.ready()
         match action:
             case Commit(round):
-                origin, history = self._chronicle.next_round(view, round)
+                origin, history = self._history.next_round(view, round)
                 round = evolve(round, origin=origin)
-                old = keys.rounds, keys.leavers, keys.all_last_words, keys.stall
+                old = keys.rounds, keys.leavers, keys.exit_reasons, keys.stall
                 sweep = (ops.delete(Span.under(each)) for each in old)
                 reply = await self._write(view, [put(keys.round, round, lease), *sweep, *history])
                 view.adopt(round, reply.revision)
-                self._chronicle.committed()
+                self._history.committed()
             case Announce(changes):
-                history = self._chronicle.end_of_round(view, changes)
+                history = self._history.end_of_round(view, changes)
                 reply = await self._write(view, [put(keys.change, changes, lease), *history])
                 self._change_revision = reply.revision
                 view.note_changes(changes)
@@ -202,7 +202,7 @@ class Coordinator:
                 await self._leave_out(stragglers[:_STRAGGLERS_AT_ONCE], view)
                 await self._signal.until(lambda: watch.news)
 
-    async def _leave_out(self, stragglers: Sequence[Member], view: View) -> None:
+    async def _leave_out(self, stragglers: Sequence[Member], view: MemberView) -> None:
         """Delete their keys behind the fence, unless they have just rejoined; then revoke."""
         keys, lease = self._job.keys, self._run_lease
         parts = []
@@ -222,7 +222,7 @@ class Coordinator:
         for member in out:
             self._job.revoke_soon(member.registration, self._config.lease_ttl)
 
-    def _fence(self, view: View) -> list[Compare]:
+    def _fence(self, view: MemberView) -> list[Compare]:
         """Safety rests on these, not on there being one coordinator. They also void repeats."""
         keys = self._job.keys
         return [
@@ -233,7 +233,7 @@ class Coordinator:
             self._finished,
         ]
 
-    async def _write(self, view: View, parts: list[Op]) -> Reply:
+    async def _write(self, view: MemberView, parts: list[Op]) -> Reply:
         if self._new_lease:
             parts = [ops.put(self._run.key, self._run.value, self._run_lease), *parts]
         reply = await self._job.connection.txn(self._fence(view), parts, deadline=NEVER)

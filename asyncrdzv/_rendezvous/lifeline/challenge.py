@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from asyncrdzv._etcd import Reply, ops
 from asyncrdzv._etcd.ops import Compare, Op
-from asyncrdzv._protocol.history import LastWords
+from asyncrdzv._protocol.history import ExitReason
 from asyncrdzv._protocol.records import RosterEntry
 from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.job_handle import JobHandle
@@ -86,9 +86,9 @@ class Challenge:
     async def _remove(self, unanswered: list[Compare]) -> bool:
         job, accused = self._job, self._accused
         coordinates = ops.held_by(job.keys.coordinator, accused.registration)
-        words = LastWords("unreachable", f"nobody heard from it for {self._timeout:g} s")
+        exit_reason = ExitReason("unreachable", f"nobody heard from it for {self._timeout:g} s")
         removal = [
-            *job.last_words(accused.registration, words, self._watcher),
+            *job.exit_reason(accused.registration, exit_reason, self._watcher),
             ops.delete(self._their_key),
             ops.when([coordinates], [ops.delete(job.keys.coordinator)]),
         ]

@@ -90,10 +90,10 @@ class Lifeline:
         self._wanted.clear()
         self._prune()
 
-    def close(self, *, farewell: bool) -> None:
-        """Stop listening. A `farewell` tells the watchers that the lease is revoked already."""
+    def close(self, *, clean: bool) -> None:
+        """Stop listening. A `clean` close tells the watchers that the lease is revoked already."""
         if self._listener:
-            self._listener.close(farewell=farewell)
+            self._listener.close(clean=clean)
 
     def _listener_on_own_host(self, port: int) -> Listener | None:
         """On `host`, if the user has given one of this machine's IP addresses."""

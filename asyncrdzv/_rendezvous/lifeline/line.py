@@ -11,7 +11,7 @@ from enum import Enum, auto
 from asyncrdzv._protocol.records import RosterEntry
 from asyncrdzv._rendezvous.lifeline import sockets
 from asyncrdzv._rendezvous.lifeline.sockets import (
-    FAREWELL,
+    CLEAN_CLOSE,
     GREETING,
     GREETING_BYTES,
     HEARTBEAT,
@@ -28,7 +28,7 @@ _TURNED_AWAY_SECONDS = 0.1
 _NO_ANSWER = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 
-class Finding(Enum):
+class LineState(Enum):
     """What a line tells of a node that has greeted it."""
 
     #: Its kernel answers. That says nothing of its process, which may be stopped.
@@ -47,14 +47,14 @@ class Line:
     def __init__(
         self,
         entry: RosterEntry,
-        on_finding: Callable[[Finding], None],
+        on_state: Callable[[LineState], None],
         tasks: Tasks,
         *,
         insists: bool = True,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._entry = entry
-        self._on_finding = on_finding
+        self._on_state = on_state
         self._tasks = tasks
         #: Whether to keep calling a listener that is full. Many spares must not.
         self._insists = insists
@@ -62,7 +62,7 @@ class Line:
         options = entry.lifeline_options
         self._unreachable_timeout = options.unreachable_timeout if options else None
         #: The latest, or `None` until the node has greeted.
-        self.finding: Finding | None = None
+        self.state: LineState | None = None
         self._pause = 0.0
         self._socket: socket.socket | None = None
         #: For the next heartbeat while there is a socket, and otherwise for the next call.
@@ -73,7 +73,7 @@ class Line:
         """From now on, keep calling. If it has given up, call again."""
         gave_up = not (self._insists or self._socket or self._timer)
         self._insists = True
-        if gave_up and self.finding is Finding.HEARD:
+        if gave_up and self.state is LineState.HEARD:
             self._dial()
 
     def close(self) -> None:
@@ -115,13 +115,13 @@ class Line:
         """Give the other kernel something to acknowledge."""
         # TCP_USER_TIMEOUT says the same later, since its clock starts at the first retransmission.
         if sockets.unacknowledged(sock) >= SILENCE_SHARE * _HEARTBEATS_IN_A_TIMEOUT:
-            self._end(Finding.SILENT)
+            self._end(LineState.SILENT)
             return
         try:
             with contextlib.suppress(BlockingIOError):  # It is still connecting.
-                if self.finding:
+                if self.state:
                     sock.send(HEARTBEAT)
-                    self._find(Finding.HEARD)
+                    self._set_state(LineState.HEARD)
         except OSError as error:
             self._fail(error)
         else:
@@ -138,41 +138,41 @@ class Line:
         self._heard += more
         greeting, rest = self._heard[:GREETING_BYTES], self._heard[GREETING_BYTES:]
         if greeting == self._greeting:
-            self._find(Finding.HEARD)
-            if rest == FAREWELL:
+            self._set_state(LineState.HEARD)
+            if rest == CLEAN_CLOSE:
                 self.close()
             elif rest or not more:
-                self._end(Finding.HEARD)
+                self._end(LineState.HEARD)
         elif len(greeting) == GREETING_BYTES:
-            self._end(Finding.DEAD if greeting.startswith(PREAMBLE) else Finding.HEARD)
+            self._end(LineState.DEAD if greeting.startswith(PREAMBLE) else LineState.HEARD)
         elif not more:
-            self._end(Finding.HEARD)
+            self._end(LineState.HEARD)
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, ConnectionRefusedError):
-            self._end(Finding.DEAD)
+            self._end(LineState.DEAD)
         elif isinstance(error, OSError) and error.errno in _NO_ANSWER:
-            self._end(Finding.SILENT)
+            self._end(LineState.SILENT)
         else:
-            self._end(Finding.HEARD)
+            self._end(LineState.HEARD)
 
-    def _end(self, finding: Finding) -> None:
+    def _end(self, state: LineState) -> None:
         """The connection has ended. A close proves no death; a refusal of the next call does.
 
         Nothing proves anything of a node that has never greeted.
         """
         self.close()
-        if not self.finding:
+        if not self.state:
             return
-        if finding is not Finding.DEAD:
+        if state is not LineState.DEAD:
             # A dying process closes its listener a moment after its connections, so try again soon.
             pause = 0 if time.monotonic() - self._dialled > _LONGEST_PAUSE else self._pause
             if self._insists or pause < _TURNED_AWAY_SECONDS:
                 self._timer = self._loop.call_later(pause, self._tasks.call, self._dial)
             self._pause = min(2 * pause + 0.001, _LONGEST_PAUSE)
-        self._find(finding)
+        self._set_state(state)
 
-    def _find(self, finding: Finding) -> None:
-        if finding is not self.finding:
-            self.finding = finding
-            self._on_finding(finding)
+    def _set_state(self, state: LineState) -> None:
+        if state is not self.state:
+            self.state = state
+            self._on_state(state)

@@ -6,7 +6,7 @@ import socket
 
 from asyncrdzv._rendezvous.lifeline import sockets
 from asyncrdzv._rendezvous.lifeline.acceptor import Acceptor
-from asyncrdzv._rendezvous.lifeline.sockets import FAREWELL, GREETING, HEARTBEAT
+from asyncrdzv._rendezvous.lifeline.sockets import CLEAN_CLOSE, GREETING, HEARTBEAT
 from asyncrdzv._runtime import Tasks
 from asyncrdzv._runtime.time import Deadline
 
@@ -30,11 +30,11 @@ class Listener:
         self._acceptor = Acceptor(None if everywhere else host, port, self._greet, tasks)
         self.address = f"{host}:{self._acceptor.port}"
 
-    def close(self, *, farewell: bool) -> None:
-        """A `farewell` tells the watchers that the lease is revoked already."""
-        for caller in self._callers if farewell else ():
+    def close(self, *, clean: bool) -> None:
+        """A `clean` close tells the watchers that the lease is revoked already."""
+        for caller in self._callers if clean else ():
             with contextlib.suppress(OSError):
-                caller.send(FAREWELL)
+                caller.send(CLEAN_CLOSE)
         self._acceptor.close()
         for caller in self._callers:
             self._hang_up(caller)

@@ -9,7 +9,7 @@ import termios
 GREETING = b"asyncrdzv %016x\n"
 PREAMBLE, GREETING_BYTES = GREETING[:10], len(GREETING % 0)
 #: A listener's last byte: its lease is revoked already.
-FAREWELL = b"."
+CLEAN_CLOSE = b"."
 #: All that a watcher may send, and only to a node that has set `unreachable_timeout`.
 HEARTBEAT = b"?"
 

@@ -7,7 +7,7 @@ from asyncrdzv._protocol.records import LifelineOptions, RosterEntry
 from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.lifeline.challenge import Challenge
-from asyncrdzv._rendezvous.lifeline.line import Finding, Line
+from asyncrdzv._rendezvous.lifeline.line import Line, LineState
 from asyncrdzv._runtime import Task, Tasks, log
 
 #: If its first address has not greeted by then, the others are called too.
@@ -79,13 +79,13 @@ class WatchedNode:
             self._challenging.cancel()
         self._challenging = None
 
-    def _act_on(self, address: str, finding: Finding) -> None:
+    def _act_on(self, address: str, state: LineState) -> None:
         job, entry = self._job, self._entry
         self._keep_only(address)
         self._stop_challenging()
-        if finding is Finding.DEAD:
+        if state is LineState.DEAD:
             log.debug("%s: the process of %r has gone; revoking its lease", job, entry.node_id)
             job.revoke_soon(entry.registration, self._config.lease_ttl)
-        elif finding is Finding.SILENT and (timeout := self._options.unreachable_timeout):
+        elif state is LineState.SILENT and (timeout := self._options.unreachable_timeout):
             challenge = Challenge(job, self._config, self._watcher, entry, timeout)
             self._challenging = self._tasks.start(challenge.run())

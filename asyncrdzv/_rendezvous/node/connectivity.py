@@ -6,7 +6,7 @@ from asyncrdzv._protocol.life import Input
 from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.gather import Gathers
 from asyncrdzv._rendezvous.job_handle import JobHandle
-from asyncrdzv._rendezvous.node.farewell import Farewell
+from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
 from asyncrdzv._rendezvous.node.registration import bug_error
 from asyncrdzv._rendezvous.reach import Blocker, Prober, Route, Survey, wait_until_healed
 from asyncrdzv._rendezvous.round_state import RoundState
@@ -26,12 +26,12 @@ class Connectivity:
         self,
         job: JobHandle,
         config: Config,
-        farewell: Farewell,
+        exit_intent: ExitIntent,
         tell: Callable[[Input, RendezvousError | None], object],
     ) -> None:
         self._job = job
         self._config = config
-        self._farewell = farewell
+        self._exit_intent = exit_intent
         self._tell = tell
         self._tasks = Tasks(bridge.tasks, self._fail)
         self._prober: Prober | None = None
@@ -63,7 +63,7 @@ class Connectivity:
             )
             self._blockers, self._failures = outcome.blockers, self._failures + 1
             if not round.over:
-                self._farewell.say("unreachable", outcome.trouble)
+                self._exit_intent.say("unreachable", outcome.trouble)
                 self._tell(Input.ISOLATED, None)
         else:
             log.warning("%s; regrouping without them", outcome.trouble)

@@ -12,8 +12,8 @@ from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.node.admission import PastRegistration
 from asyncrdzv._rendezvous.node.connectivity import Connectivity
-from asyncrdzv._rendezvous.node.farewell import Farewell
-from asyncrdzv._rendezvous.node.pulse import PulseSender
+from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
+from asyncrdzv._rendezvous.node.heartbeat import HeartbeatSender
 from asyncrdzv._rendezvous.node.registration import MasterAddress, Registration
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import Tasks, Work, bridge, log
@@ -56,10 +56,10 @@ class LocalNode:
         self._error = RendezvousError()
         #: The requests that end a registration. They go on if their caller is interrupted.
         self._goodbyes = Tasks(bridge.tasks)
-        self.farewell = Farewell()
+        self.exit_intent = ExitIntent()
         #: If a launcher listens for it.
-        self.pulse: PulseSender | None = None
-        self.connectivity = Connectivity(job, config, self.farewell, self._feed)
+        self.heartbeat: HeartbeatSender | None = None
+        self.connectivity = Connectivity(job, config, self.exit_intent, self._feed)
 
     async def join(self, master: MasterAddress | None) -> RoundState:
         if self.phase in life.IN_JOIN:
@@ -102,7 +102,7 @@ class LocalNode:
     async def _leave_at_exit(self) -> None:
         # Python notes an uncaught exception here, but does not tell of `sys.exit(1)`.
         if error := getattr(sys, "last_value", None):  # Its text would be the user's code to run.
-            self.farewell.say("error", type(error).__name__)
+            self.exit_intent.say("error", type(error).__name__)
         await self.leave_unasked(error is None, HASTY)
 
     async def finish(self, linger: float) -> None:
@@ -136,17 +136,17 @@ class LocalNode:
         if self.phase in life.GONE:
             self._past = None
             self.connectivity.close()
-            self.farewell.take(leaving=True)
-        if self.pulse and (latest := self._registration):
+            self.exit_intent.take(leaving=True)
+        if self.heartbeat and (latest := self._registration):
             rank = latest.round.rank if latest.round else None
-            self.pulse.note(self.phase, rank, ousted=latest.straggled)
+            self.heartbeat.note(self.phase, rank, ousted=latest.straggled)
         self._phase_changed.notify()
 
     def _carry_out(self, action: Action, in_good_order: bool, patience: float) -> None:
         call = self._call
         if action is Action.REGISTER:
             bridge.users.add(self._leave_at_exit)
-            self._registration = Registration(self._job, self._config, self.farewell, self._feed)
+            self._registration = Registration(self._job, self._config, self.exit_intent, self._feed)
             self._registration.begin(self._past, call.master, call.deadline, self._goodbyes)
             return
         registration = self._registration
@@ -197,7 +197,7 @@ class LocalNode:
 
     async def _timeout_error(self, registration: Registration, limit: Deadline) -> RendezvousError:
         try:
-            return JoinTimeoutError(await registration.holdup(limit))
+            return JoinTimeoutError(await registration.explain_wait(limit))
         except RendezvousError as error:
             return error
 
@@ -210,6 +210,6 @@ class LocalNode:
             log.warning("%s runs without %r, which still has no connection with it", job, node)
         elif self.phase in life.TIMED:
             try:
-                log.warning("still waiting: %s", await registration.holdup(None))
+                log.warning("still waiting: %s", await registration.explain_wait(None))
             except RendezvousError as error:
                 log.warning("%s: %r waits for etcd: %s", job, node, error)

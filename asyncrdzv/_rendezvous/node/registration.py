@@ -9,7 +9,7 @@ from typing import NamedTuple
 from attrs import evolve
 
 from asyncrdzv._etcd import KeyValue, Lease, LeaseGoneError, keep_alive, ops
-from asyncrdzv._protocol.history import End, Ending, LastWords
+from asyncrdzv._protocol.history import Ending, EndRecord, ExitReason
 from asyncrdzv._protocol.life import Input
 from asyncrdzv._protocol.records import Cause, Changes, Departure, Member, Round
 from asyncrdzv._rendezvous.config import Config, check_fits_roster
@@ -18,8 +18,8 @@ from asyncrdzv._rendezvous.job_handle import JobHandle, put
 from asyncrdzv._rendezvous.lifeline import Lifeline
 from asyncrdzv._rendezvous.node.admission import Admission, PastRegistration
 from asyncrdzv._rendezvous.node.control_mirror import ControlMirror, RolledBackError
-from asyncrdzv._rendezvous.node.farewell import Farewell
-from asyncrdzv._rendezvous.node.holdup import holdup, why_spare
+from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
+from asyncrdzv._rendezvous.node.waiting import explain_wait, why_spare
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._rendezvous.store_leases import wants_small_leases
 from asyncrdzv._runtime import Tasks, Work, bridge, log
@@ -59,10 +59,10 @@ class Registration:
         self,
         job: JobHandle,
         config: Config,
-        farewell: Farewell,
+        exit_intent: ExitIntent,
         tell: Callable[[Input, RendezvousError | None], object],
     ) -> None:
-        self._farewell = farewell
+        self._exit_intent = exit_intent
         self._drained = False
         self._job = job
         self._config = config
@@ -76,7 +76,7 @@ class Registration:
             config.host,
             config.meta,
             small_leases=wants_small_leases(job),
-            drains=bool(farewell.on_drain),
+            drains=bool(exit_intent.on_drain),
             host_id=config.host_id,
             local_rank=config.local_rank,
         )
@@ -119,7 +119,7 @@ class Registration:
             self._me,
             gave_up=self.round.token,
             master=self._address_of(master),
-            drains=bool(self._farewell.on_drain),
+            drains=bool(self._exit_intent.on_drain),
         )
         self._tasks.start(self._write_gave_up(self.round, deadline))
 
@@ -129,15 +129,15 @@ class Registration:
         if self.round:
             self.round.advance_by_self("over", "left")
         self._end()
-        words = self._farewell.take(leaving=True)
-        return self._write_departure(working, in_good_order, words, deadline)
+        exit_reason = self._exit_intent.take(leaving=True)
+        return self._write_departure(working, in_good_order, exit_reason, deadline)
 
     def drop(self) -> Work[None]:
         """End now. Awaiting the result revokes the lease."""
         if self.round:
             self.round.advance_by_self("over", "evicted")
         self._end()
-        self._lifeline.close(farewell=False)
+        self._lifeline.close(clean=False)
         return self._revoke()
 
     async def finish(self, linger: float, deadline: Deadline) -> bool:
@@ -148,10 +148,10 @@ class Registration:
         self._note_finish()
         return True
 
-    async def holdup(self, timeout: Deadline | None) -> str:
+    async def explain_wait(self, timeout: Deadline | None) -> str:
         """What keeps the next round from forming."""
         control = {key: kv for key, kv in self._control.keys.items() if key != self._key}
-        return await holdup(self._job, control, timeout, list_all=self._election.won)
+        return await explain_wait(self._job, control, timeout, list_all=self._election.won)
 
     async def why_spare(self) -> str:
         """What its host lacks, as the end of a sentence, if that is why it has no rank."""
@@ -205,7 +205,7 @@ class Registration:
 
     async def _write_gave_up(self, round: RoundState, deadline: Deadline) -> None:
         job, me = self._job, self._lease.id
-        rejoining = job.last_words(me, self._farewell.take(leaving=False), round.lease)
+        rejoining = job.exit_reason(me, self._exit_intent.take(leaving=False), round.lease)
         rejoining.append(put(self._key, self._me, me))
         try:
             reply = await job.outlast_full(
@@ -245,7 +245,7 @@ class Registration:
         self,
         working: RoundState | None,
         in_good_order: bool,
-        words: LastWords | None,
+        exit_reason: ExitReason | None,
         deadline: Deadline,
     ) -> None:
         """If etcd is out of reach, the lifeline or the lease tells the others."""
@@ -253,7 +253,7 @@ class Registration:
         try:
             if self._granted:
                 job, me = self._job, self._lease.id
-                notes = job.last_words(me, words, self.round.lease) if self.round else []
+                notes = job.exit_reason(me, exit_reason, self.round.lease) if self.round else []
                 if in_good_order:
                     # A member's mark lasts for its round. Anyone else's only informs observers.
                     token, lease = (working.token, working.lease) if working else (0, me)
@@ -261,22 +261,26 @@ class Registration:
                 was_last = await job.depart(self._me, notes, deadline)
                 revoked = True
                 if was_last:
-                    fate = LastWords("left" if in_good_order else "died")
-                    await self._end_history(words or fate, deadline)
+                    fate = ExitReason("left" if in_good_order else "died")
+                    await self._end_history(exit_reason or fate, deadline)
         except RendezvousError as error:
             log.warning(
                 "%s: %r left, and its lease will lapse: %s", self._job, self._me.node_id, error
             )
         finally:
-            self._lifeline.close(farewell=revoked)
+            self._lifeline.close(clean=revoked)
 
-    async def _end_history(self, words: LastWords, deadline: Deadline) -> None:
+    async def _end_history(self, exit_reason: ExitReason, deadline: Deadline) -> None:
         """No coordinator is left to say how the run's last round has ended."""
         if (latest := self._control.latest_round()) and (origin := latest.record.origin):
             endings = [Ending("finished")] if self.saw_finish else []
-            if self._lease.id in latest.record.ranks and not (endings and words.reason == "left"):
-                endings.append(Ending(words.reason, self._me.node_id, self._me.host, words.detail))
-            end = End(time.time(), tuple(endings))
+            if self._lease.id in latest.record.ranks and not (
+                endings and exit_reason.reason == "left"
+            ):
+                endings.append(
+                    Ending(exit_reason.reason, self._me.node_id, self._me.host, exit_reason.detail)
+                )
+            end = EndRecord(time.time(), tuple(endings))
             await self._job.add_to_history(latest.changes.token, origin, "last", end, deadline)
 
     # What it makes of the job's keys
@@ -300,7 +304,7 @@ class Registration:
             self._note_round(*latest)
         if self._job.keys.drain(self._lease.id) in control.keys and not self._drained:
             self._drained = True
-            self._farewell.drain(f"{self._job}: {self._me.node_id!r}")
+            self._exit_intent.drain(f"{self._job}: {self._me.node_id!r}")
         if self._job.keys.finished in control.keys:
             self._note_finish()
 

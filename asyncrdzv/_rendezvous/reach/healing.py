@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncrdzv._etcd import Update, Watch, ops
-from asyncrdzv._protocol.reach import Card
+from asyncrdzv._protocol.reach import PeerInfo
 from asyncrdzv._protocol.records import RosterEntry
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._rendezvous.reach.prober import Prober
@@ -17,7 +17,7 @@ _LONGEST_BACKOFF = 300.0
 class Blocker(NamedTuple):
     """A host of the job that this node could not connect with."""
 
-    nodes: Sequence[tuple[RosterEntry, Card]]
+    nodes: Sequence[tuple[RosterEntry, PeerInfo]]
     #: Those of its addresses that the rest of the job has reached.
     addresses: Sequence[str]
 
@@ -30,27 +30,27 @@ async def wait_until_healed(
     That may be wrong, for instance if the same hosts have new nodes. So the first call waits
     longer after each of the `failures` in a row. Raises `JobFinishedError` if the run finishes.
     """
-    with _Roll(job) as roll:
+    with _MemberList(job) as members:
         pause = min(2.0 ** min(failures - 1, 10), _LONGEST_BACKOFF)
         while True:
-            await roll.follow(Deadline(pause))
+            await members.follow(Deadline(pause))
             for blocker in blockers:
-                cards = [card for entry, card in blocker.nodes if roll.has(entry)]
-                if cards and not await _connects(prober, cards[0], blocker.addresses):
+                peers = [peer for entry, peer in blocker.nodes if members.has(entry)]
+                if peers and not await _connects(prober, peers[0], blocker.addresses):
                     break
             else:
-                return await roll.follow(Deadline(0))
+                return await members.follow(Deadline(0))
             pause = _BETWEEN_CALLS
 
 
-async def _connects(prober: Prober, card: Card, addresses: Sequence[str]) -> bool:
+async def _connects(prober: Prober, peer: PeerInfo, addresses: Sequence[str]) -> bool:
     for address in addresses:
-        if await prober.reaches_both_ways(card, address):
+        if await prober.reaches_both_ways(peer, address):
             return True
     return False
 
 
-class _Roll:
+class _MemberList:
     """Who is in a job, for a node that is not."""
 
     def __init__(self, job: JobHandle) -> None:
@@ -60,7 +60,7 @@ class _Roll:
         #: The lease of each key, once they have been listed.
         self._leases: dict[bytes, int] | None = None
 
-    def __enter__(self) -> "_Roll":
+    def __enter__(self) -> "_MemberList":
         return self
 
     def __exit__(self, *exc_info: object) -> None:

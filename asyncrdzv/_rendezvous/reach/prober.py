@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import anyio
 
-from asyncrdzv._protocol.reach import Card
+from asyncrdzv._protocol.reach import PeerInfo
 from asyncrdzv._rendezvous.lifeline import sockets
 from asyncrdzv._rendezvous.lifeline.acceptor import Acceptor
 from asyncrdzv._runtime import Tasks
@@ -44,12 +44,12 @@ class Prober:
         while self._unattended:
             sockets.close(self._unattended.pop())
 
-    async def reaches_both_ways(self, card: Card, address: str) -> bool:
+    async def reaches_both_ways(self, peer: PeerInfo, address: str) -> bool:
         """Whether this node can call that one, and be called by it."""
         loop = asyncio.get_running_loop()
-        with contextlib.suppress(OSError), _closing(await _connect(address, card.port)) as sock:
+        with contextlib.suppress(OSError), _closing(await _connect(address, peer.port)) as sock:
             async with asyncio.timeout(_CALL_BACK_SECONDS):
-                if await loop.sock_recv(sock, 64) == card.greeting.encode():
+                if await loop.sock_recv(sock, 64) == peer.greeting.encode():
                     await loop.sock_sendall(sock, self.port.to_bytes(2))
                     return await loop.sock_recv(sock, 1) == _GOT_THROUGH
         return False
@@ -77,28 +77,28 @@ class Prober:
             self._callers.discard(caller)
 
 
-async def reached_addresses(card: Card) -> int:
+async def reached_addresses(peer: PeerInfo) -> int:
     """Call all of a host's addresses. The result has a bit for each that answered."""
     reached = 0
 
     async def call(bit: int, address: str) -> None:
         nonlocal reached
-        if await _answers(card, address):
+        if await _answers(peer, address):
             reached |= 1 << bit
             enough = anyio.current_time() + (_AFTER_ANOTHER if bit else _AFTER_THE_BEST)
             calls.cancel_scope.deadline = min(calls.cancel_scope.deadline, enough)
 
     async with anyio.create_task_group() as calls:
-        for bit, address in enumerate(card.addresses):
+        for bit, address in enumerate(peer.addresses):
             calls.start_soon(call, bit, address)
     return reached
 
 
-async def _answers(card: Card, address: str) -> bool:
-    with contextlib.suppress(OSError), _closing(await _connect(address, card.port)) as sock:
+async def _answers(peer: PeerInfo, address: str) -> bool:
+    with contextlib.suppress(OSError), _closing(await _connect(address, peer.port)) as sock:
         # Many hosts have the same address on a bridge of their own, so make sure who has answered.
         with anyio.move_on_after(_GREETING_SECONDS):
-            return await asyncio.get_running_loop().sock_recv(sock, 64) == card.greeting.encode()
+            return await asyncio.get_running_loop().sock_recv(sock, 64) == peer.greeting.encode()
         return True  # Its process is busy, but its kernel has taken the call.
     return False
 

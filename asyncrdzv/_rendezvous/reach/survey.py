@@ -6,7 +6,7 @@ from typing import NamedTuple
 import anyio
 
 from asyncrdzv._protocol import reach
-from asyncrdzv._protocol.reach import MOST_ADDRESSES, Card, Host
+from asyncrdzv._protocol.reach import MOST_ADDRESSES, AddressGroup, PeerInfo
 from asyncrdzv._protocol.records import decode, encode
 from asyncrdzv._rendezvous import interfaces
 from asyncrdzv._rendezvous.gather import Gathers
@@ -28,7 +28,7 @@ class Route(NamedTuple):
     mixed: bool = False
 
 
-class Outcome(NamedTuple):
+class SurveyResult(NamedTuple):
     """What a survey has found."""
 
     route: Route
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
 class Survey:
     """One rank's part in one test. On a single host, nothing is called.
 
-    Nor is anything called if a rank shows no card, as released nodes do, or has no address.
+    Nor is anything called if a rank sends no `PeerInfo`, as released nodes do, or has no address.
     """
 
     def __init__(self, round: RoundState, gathers: Gathers, prober: Prober, seniority: int) -> None:
@@ -52,41 +52,43 @@ class Survey:
         self._prober = prober
         self._seniority = seniority
 
-    async def run(self, barrier: str, only_interface: str | None, deadline: Deadline) -> Outcome:
+    async def run(
+        self, barrier: str, only_interface: str | None, deadline: Deadline
+    ) -> SurveyResult:
         """Meet the others at `barrier`. `only_interface` is the user's choice, if there is one."""
         expected, own = await self._own_interfaces(only_interface)
         prober = self._prober
-        mine = Card(tuple(own), prober.port, prober.greeting, self._seniority)
+        mine = PeerInfo(tuple(own), prober.port, prober.greeting, self._seniority)
         notes = await self._gathers.barrier_with_notes(barrier, encode(mine.dump()), deadline)
-        cards = [decode(Card.load, barrier.encode(), note) for note in notes if note]
-        seniority = 1 + max(card.seniority for card in cards)
-        if len(cards) < len(notes) or not all(card.addresses for card in cards):
-            return Outcome(Route(expected, mixed=len(cards) < len(notes)), seniority=seniority)
-        if len(hosts := reach.hosts_of(cards)) == 1:
-            return Outcome(Route(), seniority=seniority)
-        results = await self._call_each_other(cards, hosts, deadline)
+        peers = [decode(PeerInfo.load, barrier.encode(), note) for note in notes if note]
+        seniority = 1 + max(peer.seniority for peer in peers)
+        if len(peers) < len(notes) or not all(peer.addresses for peer in peers):
+            return SurveyResult(Route(expected, mixed=len(peers) < len(notes)), seniority=seniority)
+        if len(hosts := reach.hosts_of(peers)) == 1:
+            return SurveyResult(Route(), seniority=seniority)
+        results = await self._call_each_other(peers, hosts, deadline)
         verdict = reach.judge(hosts, results)
         here = next(place for place, host in enumerate(hosts) if self._round.rank in host.ranks)
         if not verdict.cut_off:
             rank_zero = dict.fromkeys(hosts[0].addresses, verdict.kept[0])
-            return Outcome(Route(own[verdict.kept[here]], rank_zero), seniority=seniority)
+            return SurveyResult(Route(own[verdict.kept[here]], rank_zero), seniority=seniority)
         if here in verdict.kept:
             names = self._describe(
                 [(hosts[each], hosts[each].addresses) for each in verdict.cut_off]
             )
-            return Outcome(Route(), f"{self._round} cannot train: no connection with {names}")
+            return SurveyResult(Route(), f"{self._round} cannot train: no connection with {names}")
         tried = [
             (hosts[each], reach.addresses_reached(hosts, results, each, list(verdict.kept)))
             for each in verdict.cut_off[here]
         ]
         roster = self._round.record.roster
-        return Outcome(
+        return SurveyResult(
             Route(),
             f"{self._round.me.node_id!r}, at {', '.join(own)}, cannot reach "
             f"{self._describe(tried)} by TCP, or cannot be reached from there, so "
             f"{self._round.job} goes on without it",
             [
-                Blocker([(roster[rank], cards[rank]) for rank in host.ranks], addresses)
+                Blocker([(roster[rank], peers[rank]) for rank in host.ranks], addresses)
                 for host, addresses in tried
             ],
         )
@@ -104,13 +106,13 @@ class Survey:
         return expected[0].name if expected else None, {each.address: each.name for each in ordered}
 
     async def _call_each_other(
-        self, cards: Sequence[Card], hosts: Sequence[Host], deadline: Deadline
+        self, peers: Sequence[PeerInfo], hosts: Sequence[AddressGroup], deadline: Deadline
     ) -> list[bytes]:
         callers = [host.ranks[0] for host in hosts]
         found = bytearray(len(hosts) if self._round.rank in callers else 0)
 
         async def call(place: int) -> None:
-            found[place] = await reached_addresses(cards[callers[place]])
+            found[place] = await reached_addresses(peers[callers[place]])
 
         async with anyio.create_task_group() as calls:
             for place in range(len(found)):
@@ -119,7 +121,7 @@ class Survey:
         results = await self._gathers.all_gather("asyncrdzv/reach", bytes(found), deadline)
         return [results[rank] for rank in callers]
 
-    def _describe(self, hosts: Sequence[tuple[Host, Sequence[str]]]) -> str:
+    def _describe(self, hosts: Sequence[tuple[AddressGroup, Sequence[str]]]) -> str:
         roster = self._round.record.roster
         return some(
             [

@@ -4,6 +4,6 @@ Watchdog   on every rank: notices a long wait, and answers the question that fol
 Inquiry    on the rank that has asked: reads the answers, and names the rank that has not come
 """
 
-from asyncrdzv._rendezvous.stalls.watchdog import Watchdog, Whereabouts
+from asyncrdzv._rendezvous.stalls.watchdog import ThreadSample, Watchdog
 
-__all__ = ["Watchdog", "Whereabouts"]
+__all__ = ["ThreadSample", "Watchdog"]

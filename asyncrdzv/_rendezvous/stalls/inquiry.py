@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from attrs import evolve
 
 from asyncrdzv._etcd import KeyValue, Span, Watch, ops
-from asyncrdzv._protocol.history import MOST_DETAIL, LastWords
+from asyncrdzv._protocol.history import MOST_DETAIL, ExitReason
 from asyncrdzv._protocol.records import Ousted, decode, encode
-from asyncrdzv._protocol.stalls import MOST_NAMED, Diagnosis, Finding, Report, diagnose
+from asyncrdzv._protocol.stalls import MOST_NAMED, Diagnosis, Finding, RankReport, diagnose
 from asyncrdzv._rendezvous.job_handle import put
 from asyncrdzv._rendezvous.lifeline.challenge import RECONNECT_SECONDS
 from asyncrdzv._rendezvous.reports import some
@@ -49,7 +49,7 @@ class Inquiry:
         self._question = 0
         self._asked = 0.0
         #: Each rank's latest, with when it came.
-        self._reports: dict[int, tuple[Report, float]] = {}
+        self._reports: dict[int, tuple[RankReport, float]] = {}
         self._named: Sequence[int] = ()
 
     async def ask(self) -> bool:
@@ -87,7 +87,7 @@ class Inquiry:
                     await act()
                 await self._news.until(lambda: watch.news or not goes_on(), Deadline(tick))
 
-    def diagnosis(self, own: Report, patience: float) -> Diagnosis | None:
+    def diagnosis(self, own: RankReport, patience: float) -> Diagnosis | None:
         """`None` while some ranks have yet to answer, and have had less than `patience` seconds."""
         now, round = time.monotonic(), self._round
         answers = {
@@ -130,8 +130,10 @@ class Inquiry:
             finding = Finding(round.token, reason, time.time() - max(ranks.values()), lines)
             parts = [put(job.keys.stall_finding, finding, round.lease)]
             for rank, _, stack in lines if reason == "hung" else ():
-                words = LastWords.of("hung", _innermost(stack) or "it did not answer")
-                parts += job.last_words(round.record.roster[rank].registration, words, round.lease)
+                exit_reason = ExitReason.of("hung", _innermost(stack) or "it did not answer")
+                parts += job.exit_reason(
+                    round.record.roster[rank].registration, exit_reason, round.lease
+                )
         await round.connection.txn(round.fence, parts, deadline=NEVER)
         self._named = named
 
@@ -171,4 +173,4 @@ class Inquiry:
     def _take(self, kvs: Iterable[KeyValue]) -> None:
         for kv in kvs:
             rank = int(kv.key.rpartition(b"/")[2])
-            self._reports[rank] = decode(Report.load, kv.key, kv.value), time.monotonic()
+            self._reports[rank] = decode(RankReport.load, kv.key, kv.value), time.monotonic()

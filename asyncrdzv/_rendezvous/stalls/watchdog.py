@@ -13,7 +13,7 @@ import anyio
 from attrs import evolve
 
 from asyncrdzv._protocol.records import DamagedError, decode
-from asyncrdzv._protocol.stalls import Finding, Phase, Place, Report
+from asyncrdzv._protocol.stalls import Finding, RankActivity, RankReport, WaitKind
 from asyncrdzv._rendezvous.job_handle import put
 from asyncrdzv._rendezvous.reports import stall_of
 from asyncrdzv._rendezvous.round_state import RoundState
@@ -33,10 +33,10 @@ _RETRY_SECONDS = 1.0
 _MOST_FRAMES = 16
 
 
-class Whereabouts(NamedTuple):
+class ThreadSample(NamedTuple):
     """The training thread at one moment. It has not moved for as long as these are equal."""
 
-    place: Place
+    place: WaitKind
     operation: str
     counts: Mapping[str, int]
     #: The file, line and function of each frame, innermost first.
@@ -53,10 +53,10 @@ class Watchdog:
     The training thread sets the public attributes. All else runs on the background loop.
     """
 
-    def __init__(self, round: RoundState, look: Callable[[], Whereabouts]) -> None:
+    def __init__(self, round: RoundState, look: Callable[[], ThreadSample]) -> None:
         self._round = round
         self._look = look
-        self.phase: Phase = "working"
+        self.phase: RankActivity = "working"
         #: After how long a hung rank is left out.
         self.hang_timeout = math.inf
         #: Whether the state would outlast the loss of these ranks.
@@ -64,7 +64,7 @@ class Watchdog:
         #: The process group ends with an error, so that its last wait was not resolved.
         self.failed = False
         self._news = Signal()
-        self._where = Whereabouts("elsewhere", "", {}, (), None)
+        self._where = ThreadSample("elsewhere", "", {}, (), None)
         self._moved = self._freed = time.monotonic()
         self._was_exempt = False
         self._recent_waits: deque[float] = deque(maxlen=100)
@@ -124,9 +124,9 @@ class Watchdog:
         self._was_exempt = exempt
         self._news.notify()
 
-    def _report(self) -> Report:
+    def _report(self) -> RankReport:
         where, now = self._where, time.monotonic()
-        return Report(
+        return RankReport(
             open_question(self._round),
             "busy" if where.exempt and self.phase != "returned" else self.phase,
             where.place,

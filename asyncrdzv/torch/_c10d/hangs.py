@@ -7,9 +7,9 @@ import threading
 import traceback
 from collections.abc import Iterator
 
-from asyncrdzv._protocol.stalls import Phase, Place
+from asyncrdzv._protocol.stalls import RankActivity, WaitKind
 from asyncrdzv._rendezvous import RoundHandle
-from asyncrdzv._rendezvous.stalls import Watchdog, Whereabouts
+from asyncrdzv._rendezvous.stalls import ThreadSample, Watchdog
 from asyncrdzv._runtime import bridge
 from asyncrdzv.errors import RendezvousError
 from asyncrdzv.torch._c10d.abort import CALLERS_OF_COLLECTIVES, all_groups, collectives_begun
@@ -45,7 +45,7 @@ class _HangWatch:
             finally:
                 self.watchdog = None
 
-    def enter(self, phase: Phase) -> None:
+    def enter(self, phase: RankActivity) -> None:
         if not (watchdog := self.watchdog) or watchdog.phase == phase:
             return
         must_tell = "busy" in (phase, watchdog.phase) or phase == "returned"
@@ -84,7 +84,7 @@ class _HangWatch:
 hang_watch = _HangWatch()
 
 
-def _look_at(thread: int, counts: dict[str, int]) -> Whereabouts:
+def _look_at(thread: int, counts: dict[str, int]) -> ThreadSample:
     """Runs on the background loop, and so must not call any code of the user's."""
     top = sys._current_frames().get(thread)  # noqa: SLF001
     frames = list(traceback.walk_stack(top)) if top else []
@@ -92,7 +92,7 @@ def _look_at(thread: int, counts: dict[str, int]) -> Whereabouts:
     names = [frame.f_code.co_name for frame, _ in frames]
     ours = next((each for each in modules if str(each).startswith(_OUR_STATE)), None)
     operation = next((n for n, m in zip(names[::-1], modules[::-1], strict=True) if m == _C10D), "")
-    place: Place
+    place: WaitKind
     if ours == _OUR_COLLECTIVES:
         place, operation = "collective", "asyncrdzv"
     elif operation:
@@ -101,7 +101,7 @@ def _look_at(thread: int, counts: dict[str, int]) -> Whereabouts:
         place = "perhaps"
     else:  # NCCL returns at once, and the wait comes wherever a result is needed.
         place = "perhaps" if any("nccl" in each for each in all_groups().values()) else "elsewhere"
-    return Whereabouts(
+    return ThreadSample(
         place,
         operation,
         counts,

@@ -25,7 +25,7 @@ _ANY_RANK = -1
 
 
 @attrs.define
-class _Hold:
+class _RunEntry:
     """This process's part in one run."""
 
     rendezvous: BlockingRendezvous
@@ -33,7 +33,7 @@ class _Hold:
 
 
 #: By URL and run id.
-_holds: dict[tuple[str, str], _Hold] = {}
+_entries: dict[tuple[str, str], _RunEntry] = {}
 
 
 def register() -> None:
@@ -52,7 +52,7 @@ def _rendezvous(
         url, run_id=run_id, min_nodes=world_size, join_timeout=timeout, store_timeout=timeout
     )
     group_before = dist.group.WORLD
-    if previous := _holds.get((url, run_id)):
+    if previous := _entries.get((url, run_id)):
         if previous.group and group_before and previous.group() is group_before:
             raise ConfigError(
                 "the default process group still uses this init_method; destroy it first, or "
@@ -64,20 +64,20 @@ def _rendezvous(
         membership, rank = _form(rendezvous, rank)
         rendezvous.finish()
         on_error.pop_all()
-    hold = _holds[url, run_id] = _Hold(rendezvous)
+    entry = _entries[url, run_id] = _RunEntry(rendezvous)
     try:
         yield EtcdStore.from_membership(membership), rank, world_size
     finally:
         # This runs when init_process_group drops the generator, on its way out.
         if group_before is None and (group := dist.group.WORLD):
-            hold.group = weakref.ref(group, lambda _: _release((url, run_id), hold))
+            entry.group = weakref.ref(group, lambda _: _release((url, run_id), entry))
 
 
-def _release(key: tuple[str, str], hold: _Hold) -> None:
+def _release(key: tuple[str, str], entry: _RunEntry) -> None:
     """The group has been collected. This can run in any thread, so it does not block."""
-    bridge.soon(handle_of(hold.rendezvous).leave)
-    if _holds.get(key) is hold:
-        _holds.pop(key, None)
+    bridge.soon(handle_of(entry.rendezvous).leave)
+    if _entries.get(key) is entry:
+        _entries.pop(key, None)
 
 
 def _form(rendezvous: BlockingRendezvous, rank: int) -> tuple[BlockingMembership, int]:

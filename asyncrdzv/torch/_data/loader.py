@@ -64,7 +64,7 @@ class ElasticLoader:
         if count_items is not None and not callable(count_items):
             raise ConfigError(f"count_items must be a function, not a {type(count_items).__name__}")
         self.dataset, self._count_items = loader.dataset, count_items
-        self._cutter = _Cutter(
+        self._micro_batches = _MicroBatchSampler(
             cast(Sized, self.dataset),
             batch_size,
             whole("micro_batch_size", micro_batch_size, least=1),
@@ -74,18 +74,18 @@ class ElasticLoader:
         )
         self._loader = DataLoader(
             self.dataset,
-            batch_sampler=self._cutter,
+            batch_sampler=self._micro_batches,
             **{name: getattr(loader, name) for name in _KEPT},
         )
-        saved = self._cutter.state_dict()
+        saved = self._micro_batches.state_dict()
         self.settings = {
             name: saved[name] for name in ("size", "batch_size", "shuffle", "seed", "drop_last")
         }
-        self.most_micro_batches = self._cutter.count(max(self._cutter.sizes))
+        self.most_micro_batches = self._micro_batches.count(max(self._micro_batches.sizes))
 
     def __len__(self) -> int:
         """The steps in an epoch."""
-        return len(self._cutter.sizes)
+        return len(self._micro_batches.sizes)
 
     def steps(self, epoch: int, first: int = 0) -> Iterator[list[tuple[Any, float]]]:
         """Yield each step of `epoch` from the `first` on, as a list of `(micro_batch, weight)`.
@@ -93,18 +93,20 @@ class ElasticLoader:
         Add up the gradients of each mean loss times its weight. DDP's average of those sums is
         then the gradient of the mean over the global batch.
         """
-        steps = self._cutter.steps(self._loader, whole("epoch", epoch), whole("first", first))
+        steps = self._micro_batches.steps(
+            self._loader, whole("epoch", epoch), whole("first", first)
+        )
         return map(self._weigh, steps)
 
     def _weigh(self, step: list[tuple[Any, float]]) -> list[tuple[Any, float]]:
         if self._count_items is None:
             return step
         counts = [float(self._count_items(batch)) for batch, _ in step]
-        even_share = (sum_of_ranks(sum(counts)) or 1) / self._cutter.world_size
+        even_share = (sum_of_ranks(sum(counts)) or 1) / self._micro_batches.world_size
         return [(batch, count / even_share) for (batch, _), count in zip(step, counts, strict=True)]
 
 
-class _Cutter(ElasticSampler):
+class _MicroBatchSampler(ElasticSampler):
     """The batch sampler, which cuts this rank's share of each global batch into micro-batches."""
 
     def __init__(self, dataset: Sized, batch_size: int, most: int, **options: Any) -> None:

@@ -140,7 +140,7 @@ class Run(Generic[T]):
     def to_the_end(self) -> T | None:
         notice, record = self._parts.notice, self._parts.record
         with (
-            notice.listening(self._node.farewell),
+            notice.listening(self._node.exit_intent),
             contextlib.ExitStack() as after_leaving,
             self._rendezvous,
         ):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from asyncrdzv._rendezvous.node.farewell import Farewell
+from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
 from asyncrdzv.torch._data import workers
 
 
@@ -32,13 +32,13 @@ class Notice:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if not self.given:
             self.given = True
-            if self._farewell:
-                self._farewell.say("preempted")
+            if self._exit_intent:
+                self._exit_intent.say("preempted")
             _ignore_dying_workers()
         self._end_idleness()
 
     @contextlib.contextmanager
-    def listening(self, farewell: Farewell | None = None) -> Iterator[None]:
+    def listening(self, exit_intent: ExitIntent | None = None) -> Iterator[None]:
         """Put off SIGTERM to the end of the block: then call the earlier handler, and exit.
 
         A drain of the node is a SIGTERM that it sends to itself.
@@ -48,17 +48,17 @@ class Notice:
             yield
             return
 
-        self.earlier, self._farewell = earlier, farewell
+        self.earlier, self._exit_intent = earlier, exit_intent
         main = threading.get_ident()
-        if farewell:
-            farewell.on_drain = lambda: signal.pthread_kill(main, signal.SIGTERM)
+        if exit_intent:
+            exit_intent.on_drain = lambda: signal.pthread_kill(main, signal.SIGTERM)
         signal.signal(signal.SIGTERM, self)
         try:
             with contextlib.suppress(Preempted), workers.shielded():
                 yield
         finally:
-            if farewell:
-                farewell.on_drain = None
+            if exit_intent:
+                exit_intent.on_drain = None
             signal.signal(signal.SIGTERM, earlier)
         if self.given:
             if callable(earlier):

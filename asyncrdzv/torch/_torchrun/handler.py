@@ -126,7 +126,9 @@ class Handler(RendezvousHandler):
         _follow_torchrun_log_level()
         agent.watch_workers(self._is_excused)
         agent.watch_signals(self._announce_stop)
-        handle_of(self._rendezvous).farewell.on_drain = lambda: os.kill(os.getpid(), signal.SIGTERM)
+        handle_of(self._rendezvous).exit_intent.on_drain = lambda: os.kill(
+            os.getpid(), signal.SIGTERM
+        )
         restart_policy.warn_of_no_restarts(
             handle_of(self._rendezvous).config, agent.spec.max_restarts
         )
@@ -137,7 +139,7 @@ class Handler(RendezvousHandler):
             signal.signal(signal.SIGTERM, self._stop_early)
 
     def _stop_early(self, number: int, frame: FrameType | None) -> None:
-        handle_of(self._rendezvous).farewell.say("preempted")
+        handle_of(self._rendezvous).exit_intent.say("preempted")
         raise SignalException(f"Process {os.getpid()} got signal: {number}", signal.Signals(number))
 
     def _is_excused(self, failure: str, status: int) -> bool:
@@ -150,7 +152,7 @@ class Handler(RendezvousHandler):
         return False
 
     def _announce_stop(self) -> None:
-        handle_of(self._rendezvous).farewell.say("preempted")
+        handle_of(self._rendezvous).exit_intent.say("preempted")
         if self._membership:
             bridge.block(restart_policy.announce_stop(self._membership))
 

@@ -9,7 +9,7 @@ import pytest
 from asyncrdzv._protocol.records import RosterEntry
 from asyncrdzv._rendezvous.lifeline import listener as listener_module
 from asyncrdzv._rendezvous.lifeline import sockets
-from asyncrdzv._rendezvous.lifeline.line import Finding, Line
+from asyncrdzv._rendezvous.lifeline.line import Line, LineState
 from asyncrdzv._rendezvous.lifeline.listener import _MOST_CALLERS, Listener
 from asyncrdzv._runtime import Tasks, bridge, handle_of
 from tests.support import form, logged, nobody_listening, node, start, waiting
@@ -30,8 +30,8 @@ async def dies(seat, **options):
             if not (verdict.done() or self._socket or self._timer):
                 verdict.set_result(False)
 
-    def note(finding):
-        if finding is Finding.DEAD:
+    def note(state):
+        if state is LineState.DEAD:
             verdict.set_result(True)
 
     with contextlib.closing(Observed(seat, note, Tasks(None), **options)):
@@ -102,7 +102,7 @@ async def test_a_link_that_loses_packets_proves_nothing(monkeypatch, step, code)
     assert next(kinds, None) is None
 
 
-async def test_a_farewell_is_no_death():
+async def test_a_clean_close_is_no_death():
     async with scripted(HELLO + b".") as seat:
         assert not await dies(seat)
 
@@ -121,7 +121,7 @@ async def test_strangers_get_a_greeting_and_little_else(monkeypatch):
     assert await crowd[0][0].read() == HELLO  # The oldest has made way, for the first too many.
     held = [caller.getpeername() for caller in listener._callers]
     assert held == [each.get_extra_info("sockname") for _, each in crowd[1 : _MOST_CALLERS + 1]]
-    listener.close(farewell=False)
+    listener.close(clean=False)
     for _, each in [*crowd, (reader, writer)]:
         each.close()
 
@@ -183,5 +183,5 @@ async def test_a_listener_takes_heartbeats_and_nothing_else():
         await asyncio.wait_for(reader.read(), 0.1)
     writer.write(b"?!")
     assert await reader.read() == b""
-    listener.close(farewell=False)
+    listener.close(clean=False)
     writer.close()

@@ -8,7 +8,7 @@ from asyncrdzv import RendezvousError, StaleRoundError
 from asyncrdzv._rendezvous.coordinator.coordinator import Coordinator
 from asyncrdzv._rendezvous.coordinator.election import Election
 from asyncrdzv._rendezvous.lifeline import challenge
-from asyncrdzv._rendezvous.lifeline.line import Finding, Line
+from asyncrdzv._rendezvous.lifeline.line import Line, LineState
 from asyncrdzv._rendezvous.lifeline.listener import Listener
 from asyncrdzv._rendezvous.node import registration
 from asyncrdzv._rendezvous.node.registration import Registration
@@ -128,7 +128,7 @@ async def watching_a_lifeline(job):
     async def cut_its_lines():
         for watched in list(job.victim._lifeline._watched.values()):
             for line in watched._lines.values():
-                line.finding = Finding.HEARD
+                line.state = LineState.HEARD
                 line._fail(ConnectionResetError())
 
     await bridge.call(cut_its_lines())

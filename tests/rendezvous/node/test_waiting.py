@@ -7,7 +7,6 @@ import pytest
 
 from asyncrdzv import Job, JoinTimeoutError, Store
 from asyncrdzv._rendezvous.coordinator.coordinator import Coordinator
-from asyncrdzv._rendezvous.node import holdup
 from asyncrdzv._runtime import bridge, handle_of
 from asyncrdzv._runtime.time import Deadline
 from tests.support import Raw, form, join_all, logged, node, start, status_when, waiting
@@ -33,7 +32,7 @@ async def test_a_timeout_that_is_too_short_for_any_round_says_so(url, monkeypatc
 
 
 async def test_only_the_coordinator_lists_all_members_to_explain_a_timeout(url, monkeypatch):
-    monkeypatch.setattr(holdup, "_MOST_LISTED", 2)
+    monkeypatch.setattr("asyncrdzv._rendezvous.node.waiting._MOST_LISTED", 2)
     others = [await start(node(url, name, 9).join()) for name in "abcd"]
     await waiting(url, *"abcd")
     with pytest.raises(JoinTimeoutError, match=r"5 of 9 nodes after 1 s \(a, b and 3 more\)"):

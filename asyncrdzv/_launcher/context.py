@@ -12,11 +12,11 @@ from attrs import define, field
 
 from asyncrdzv._agent.conf import Conf
 from asyncrdzv._launcher.children import Children
-from asyncrdzv._launcher.crew import Crew
 from asyncrdzv._launcher.failure import HostFailedError
 from asyncrdzv._launcher.health import HealthCheck
 from asyncrdzv._launcher.logs import Logs
 from asyncrdzv._launcher.options import Options
+from asyncrdzv._launcher.worker_group import WorkerGroup
 from asyncrdzv._rendezvous import JobHandle
 from asyncrdzv._runtime import bridge
 from asyncrdzv._runtime.time import Deadline
@@ -44,7 +44,7 @@ class StopRequest:
 
 
 @define(kw_only=True)
-class Host:
+class LauncherContext:
     """One launcher's settings and services."""
 
     options: Options
@@ -65,9 +65,9 @@ class Host:
     def name(self) -> str:
         return self.conf.options.get("host") or self.options.local_addr or socket.gethostname()
 
-    def crew(self, env: Callable[[int], Mapping[str, str]]) -> Crew:
+    def worker_group(self, env: Callable[[int], Mapping[str, str]]) -> WorkerGroup:
         logs = Logs(self.options, self.job.run_id, self.scratch)
-        return Crew(
+        return WorkerGroup(
             self.options, self.size, env, self.children, logs, self.tasks, self.stop.insisted
         )
 

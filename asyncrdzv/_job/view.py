@@ -8,7 +8,7 @@ from asyncrdzv._etcd import KeyValue
 from asyncrdzv._job.status import EventKind, Status
 from asyncrdzv._protocol.records import Changes, DamagedError, Member, decode, decode_round
 from asyncrdzv._protocol.stalls import Finding
-from asyncrdzv._protocol.view import View
+from asyncrdzv._protocol.view import MemberView
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
 from asyncrdzv._rendezvous.reports import Node, Stall, change_of, node_of, stall_of
 from asyncrdzv._runtime import log
@@ -46,7 +46,7 @@ def _order(node: Node) -> tuple[int, str, str]:
     return node.rank or 0, node.host, node.node_id
 
 
-class Picture:
+class JobView:
     """A job as of a list and the updates since. An update for one node looks at no other."""
 
     def __init__(self, job: JobHandle, listed: Listed) -> None:
@@ -143,12 +143,12 @@ class Picture:
             return None
         return stall_of(finding, planner.round, planner.members)
 
-    def _view_of(self, listed: Listed) -> View:
-        return View(
+    def _view_of(self, listed: Listed) -> MemberView:
+        return MemberView(
             self._job.keys, listed, lambda damage: log.warning("skipping a key: %s", damage)
         )
 
-    def _move(self, view: View, member: Member) -> Node:
+    def _move(self, view: MemberView, member: Member) -> Node:
         """Put one node into the lists where it now belongs."""
         planner, registration = view.planner, member.registration
         node = node_of(member, planner.round.ranks.get(registration))

@@ -10,7 +10,7 @@ from asyncrdzv._launcher.children import Children, how_it_ended
 from asyncrdzv._launcher.logs import Logs
 from asyncrdzv._launcher.options import Options
 from asyncrdzv._launcher.waiting import back_off, first_of
-from asyncrdzv._launcher.worker import Place, Standby, Worker, obstacle_to_standbys
+from asyncrdzv._launcher.worker import Standby, Worker, WorkerSpec, obstacle_to_standbys
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 
@@ -20,11 +20,11 @@ _HEAD_START = 0.5
 _SETTLED = 60.0
 
 
-class Bench:
+class StandbyPool:
     """Keeps one standby for one local rank."""
 
-    def __init__(self, place: Place, tasks: TaskGroup) -> None:
-        self._place = place
+    def __init__(self, spec: WorkerSpec, tasks: TaskGroup) -> None:
+        self._spec = spec
         self._tasks = tasks
         self._standby: Standby | None = None
         self._keeping = anyio.CancelScope()
@@ -47,7 +47,7 @@ class Bench:
         """Start no more."""
         self._keeping.cancel()
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         self.rest()
         if self._standby:
             self._standby.child.signal(signal.SIGKILL)
@@ -72,12 +72,12 @@ class Bench:
 
     def _waiting(self) -> Standby:
         if self._standby is None or self._standby.child.poll() is not None:
-            self._standby = self._place.start_standby()
+            self._standby = self._spec.start_standby()
             self._tasks.start_soon(self._standby.follow)
         return self._standby
 
 
-class Crew:
+class WorkerGroup:
     """Has at most one worker for each local rank. Its tasks end once `dismiss` has returned."""
 
     def __init__(
@@ -98,7 +98,7 @@ class Crew:
         self._shutdown_timeout = options.shutdown_timeout
         self._logs = logs
         self._tasks = tasks
-        self._places = [Place(options, children, n, env(n)) for n in range(size)]
+        self._specs = [WorkerSpec(options, children, n, env(n)) for n in range(size)]
         self._attempts = [0] * size
         self._workers: dict[int, Worker] = {}
         obstacle = obstacle_to_standbys(options)
@@ -107,23 +107,23 @@ class Crew:
         if obstacle and options.standby and not options.no_python:
             log.warning("there are no standbys, because %s", obstacle)
         wanted = options.standby and not obstacle
-        self._benches = [Bench(place, tasks) for place in self._places] if wanted else []
+        self._pools = [StandbyPool(spec, tasks) for spec in self._specs] if wanted else []
 
     async def warm_up(self) -> None:
         async with anyio.create_task_group() as tasks:
-            for bench in self._benches:
-                tasks.start_soon(bench.warm_up)
+            for pool in self._pools:
+                tasks.start_soon(pool.warm_up)
 
     def start(self, local_rank: int, env: Mapping[str, str]) -> Worker:
         logs = self._logs.of_worker(self._attempts[local_rank], local_rank, env.get("RANK", ""))
         self._attempts[local_rank] += 1
         env = {**env, "TORCHELASTIC_ERROR_FILE": str(logs.error_file)}
-        if self._benches:
-            standby = self._benches[local_rank].take()
+        if self._pools:
+            standby = self._pools[local_rank].take()
             standby.release(env, logs)
             child = standby.child
         else:
-            child = self._places[local_rank].start_cold(env, logs)
+            child = self._specs[local_rank].start_cold(env, logs)
         self._tasks.start_soon(logs.tee, child.ended)
         worker = self._workers[local_rank] = Worker(child, local_rank, logs)
         return worker
@@ -145,8 +145,8 @@ class Crew:
                 log.warning("killing the worker with pid %d, which has not ended", child.pid)
                 tasks.start_soon(child.kill)
 
-    async def dismiss(self, number: int = signal.SIGTERM) -> None:
+    async def close(self, number: int = signal.SIGTERM) -> None:
         """End the standbys and the workers, for good."""
-        for bench in self._benches:
-            bench.dismiss()
+        for pool in self._pools:
+            pool.close()
         await self.stop(number)

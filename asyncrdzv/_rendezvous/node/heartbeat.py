@@ -8,15 +8,15 @@ import anyio
 from attrs import asdict, evolve, field, frozen
 
 from asyncrdzv._protocol.life import GONE, REGISTERED, Phase
-from asyncrdzv._rendezvous.node.farewell import Farewell
+from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
 from asyncrdzv._runtime import Task, bridge
 
-PULSE_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 _AFTER_THE_RUN = Phase.FINISHED, Phase.DISMISSED
 
 
 @frozen(kw_only=True)
-class Pulse:
+class Heartbeat:
     """It comes from the background loop, so there is none while the process is frozen."""
 
     url: str = field(repr=False)
@@ -48,18 +48,18 @@ class Pulse:
         return True
 
 
-class PulseSender:
-    """Sends one node's pulse at each step of its life, and in between while it is in the run."""
+class HeartbeatSender:
+    """Sends a node's heartbeat at each step of its life, and in between while it is in the run."""
 
-    def __init__(self, path: str, first: Pulse, farewell: Farewell) -> None:
+    def __init__(self, path: str, first: Heartbeat, exit_intent: ExitIntent) -> None:
         self._path = path
-        self._pulse = first
-        self._farewell = farewell
+        self._heartbeat = first
+        self._exit_intent = exit_intent
         self._repeating: Task | None = None
 
     def note(self, phase: Phase, rank: int | None, *, ousted: bool) -> None:
-        last = self._pulse
-        self._pulse = evolve(
+        last = self._heartbeat
+        self._heartbeat = evolve(
             last,
             rank=last.rank if rank is None else rank,
             registered=phase in REGISTERED and phase is not Phase.REGISTERING,
@@ -74,9 +74,9 @@ class PulseSender:
 
     async def _repeat(self, *, until_sent: bool) -> None:
         while True:
-            await anyio.sleep(PULSE_SECONDS)
+            await anyio.sleep(HEARTBEAT_SECONDS)
             if self._send() and until_sent:
                 return
 
     def _send(self) -> bool:
-        return evolve(self._pulse, drained=self._farewell.drained).send(self._path)
+        return evolve(self._heartbeat, drained=self._exit_intent.drained).send(self._path)

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from asyncrdzv._protocol.history import LastWords
+from asyncrdzv._protocol.history import ExitReason
 from asyncrdzv._runtime import log
 
 
-class Farewell:
+class ExitIntent:
     """Shared by a node's registrations and its adapter. Any thread may use it."""
 
     def __init__(self) -> None:
-        self._words: LastWords | None = None
+        self._exit_reason: ExitReason | None = None
         #: An operator has asked the node to go.
         self.drained = False
         #: What makes the program leave as on a preemption. An adapter sets it before `join`.
@@ -18,14 +18,18 @@ class Farewell:
 
     def say(self, reason: str, detail: str = "") -> None:
         """Give the history the reason for the node's next leave or rejoin. The first one stands."""
-        self._words = self._words or LastWords.of(reason, detail)
+        self._exit_reason = self._exit_reason or ExitReason.of(reason, detail)
 
-    def take(self, *, leaving: bool) -> LastWords | None:
-        """The words for a leave or a rejoin. A node that is to go may have to rejoin first."""
-        if not leaving and self._words and self._words.reason in ("drained", "preempted"):
+    def take(self, *, leaving: bool) -> ExitReason | None:
+        """The reason for a leave or a rejoin. A node that is to go may have to rejoin first."""
+        if (
+            not leaving
+            and self._exit_reason
+            and self._exit_reason.reason in ("drained", "preempted")
+        ):
             return None
-        words, self._words = self._words, None
-        return words
+        exit_reason, self._exit_reason = self._exit_reason, None
+        return exit_reason
 
     def drain(self, node: object) -> None:
         if self.on_drain:

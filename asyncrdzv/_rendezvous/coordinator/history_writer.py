@@ -5,10 +5,10 @@ import time
 
 from asyncrdzv._etcd import keep_alive, ops
 from asyncrdzv._etcd.ops import Op
-from asyncrdzv._protocol.history import Beginning, End, Ending, Origin
+from asyncrdzv._protocol.history import Beginning, Ending, EndRecord, Origin
 from asyncrdzv._protocol.keys import HistoryKeys
 from asyncrdzv._protocol.records import Changes, Round
-from asyncrdzv._protocol.view import View
+from asyncrdzv._protocol.view import MemberView
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed, put
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import NEVER, Signal
@@ -19,7 +19,7 @@ _FOUR_HOURS = 4 * 3600
 _RETRY_SECONDS = 1.0
 
 
-class Chronicle:
+class HistoryWriter:
     """Gives the writes that go into the coordinator's own transactions.
 
     So the history costs no request, and has a round exactly if etcd has had it. Where the user's
@@ -61,7 +61,7 @@ class Chronicle:
         """Wait until its writes can succeed."""
         await self._lease_changed.until(lambda: self._has_lease)
 
-    def end_of_round(self, view: View, changes: Changes) -> list[Op]:
+    def end_of_round(self, view: MemberView, changes: Changes) -> list[Op]:
         """What is known by now of why the present round ends."""
         origin, now = view.planner.round.origin, time.time()
         if not (origin and self.enabled):
@@ -69,11 +69,11 @@ class Chronicle:
         # The round's end began with the first news of it, which another coordinator may have had.
         is_first = ops.absent(self._keys.part(origin.slot, "first"))
         return [
-            ops.when([is_first], [self._put(origin.slot, "first", End(now, ()))]),
-            self._put(origin.slot, "end", End(now, view.endings(changes))),
+            ops.when([is_first], [self._put(origin.slot, "first", EndRecord(now, ()))]),
+            self._put(origin.slot, "end", EndRecord(now, view.endings(changes))),
         ]
 
-    def next_round(self, view: View, round: Round) -> tuple[Origin | None, list[Op]]:
+    def next_round(self, view: MemberView, round: Round) -> tuple[Origin | None, list[Op]]:
         """The origin for `round`, and the writes to commit it with. Then call `committed`."""
         if not self.enabled:
             return None, []
@@ -95,5 +95,5 @@ class Chronicle:
     def committed(self) -> None:
         self._count += 1
 
-    def _put(self, slot: int, part: str, record: Beginning | End) -> Op:
+    def _put(self, slot: int, part: str, record: Beginning | EndRecord) -> Op:
         return put(self._keys.part(slot, part), record, self._job.history_lease.id)

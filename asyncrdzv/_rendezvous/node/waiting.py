@@ -7,7 +7,7 @@ from asyncrdzv._etcd import ops
 from asyncrdzv._protocol.hosts import Hosts
 from asyncrdzv._protocol.planner import Planner
 from asyncrdzv._protocol.records import Member, Settings, decode
-from asyncrdzv._protocol.view import View
+from asyncrdzv._protocol.view import MemberView
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._runtime.time import Deadline
@@ -17,13 +17,13 @@ from asyncrdzv.errors import RendezvousError
 _MOST_LISTED = 64
 
 
-async def holdup(
+async def explain_wait(
     job: JobHandle, control: Listed, timeout: Deadline | None, *, list_all: bool
 ) -> str:
     """`control` is the node's own copy of those keys, and `timeout` the one that has passed."""
     get = ops.get(job.members, limit=0 if list_all else _MOST_LISTED)
     reply = await job.connection.read(get, deadline=timeout or Deadline(0))
-    planner = View(job.keys, {**control, **reply.by_key()}, lambda damage: None).planner
+    planner = MemberView(job.keys, {**control, **reply.by_key()}, lambda damage: None).planner
     unlisted = reply.found[0].count - len(reply.found[0].kvs)
     return _describe(job, planner, unlisted, f" after {timeout.seconds:g} s" if timeout else "")
 

@@ -1,4 +1,4 @@
-"""An observer's picture of a job, which is updated one node at a time."""
+"""An observer's view of a job, which is updated one node at a time."""
 
 import random
 from collections import namedtuple
@@ -6,8 +6,8 @@ from collections import namedtuple
 import attrs
 
 from asyncrdzv._etcd import parse_url
-from asyncrdzv._job import picture
-from asyncrdzv._job.picture import Picture
+from asyncrdzv._job import view
+from asyncrdzv._job.view import JobView
 from asyncrdzv._protocol.records import Member, Round, Settings, encode
 from asyncrdzv._rendezvous import JobHandle
 
@@ -16,11 +16,11 @@ Entry = namedtuple("Entry", "key value lease create_revision mod_revision")
 
 
 class Scene:
-    """A job's keys, and a picture that has seen each write to them."""
+    """A job's keys, and a view that has seen each write to them."""
 
     def __init__(self):
         self.keys, self.members, self.revision, self.token = {}, {}, 0, 0
-        self.picture = Picture(JOB, {})
+        self.view = JobView(JOB, {})
         self.write(JOB.keys.run, Settings(1, 16_384))
 
     def write(self, key, record, lease=1):
@@ -29,8 +29,8 @@ class Scene:
         self.keys[key] = entry
         if record is None:
             del self.keys[key]
-        list(self.picture.apply(entry, record is None))
-        return self.picture.status()
+        list(self.view.apply(entry, record is None))
+        return self.view.status()
 
     def join(self, name, host=""):
         member = self.members[name] = Member(name, self.revision + 1, host)
@@ -63,18 +63,18 @@ def test_it_agrees_with_a_fresh_list_after_every_write():
             # A list cannot tell the hosts of those that have gone.
             kept, fresh = (
                 attrs.evolve(status, gone=[(node.node_id, node.rank) for node in status.gone])
-                for status in (scene.picture.status(), Picture(JOB, scene.keys).status())
+                for status in (scene.view.status(), JobView(JOB, scene.keys).status())
             )
             assert kept == fresh
 
 
 def test_a_regroup_builds_a_constant_number_of_records_for_each_node(monkeypatch):
-    built, node_of = [], picture.node_of
-    monkeypatch.setattr(picture, "node_of", lambda *args: built.append(1) or node_of(*args))
+    built, node_of = [], view.node_of
+    monkeypatch.setattr(view, "node_of", lambda *args: built.append(1) or node_of(*args))
     scene, names = Scene(), [f"{each:04}" for each in range(500)]
     for step in (scene.join, scene.rejoin):
         for name in names:
             step(name)
         scene.commit(names)
     assert len(built) == 6 * len(names)
-    assert [node.node_id for node in scene.picture.status().nodes] == names
+    assert [node.node_id for node in scene.view.status().nodes] == names
