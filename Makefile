@@ -23,14 +23,17 @@ QUICK_TESTS = tests/cli tests/job tests/protocol tests/rendezvous tests/runtime 
 	tests/torch/data tests/torch/state/test_state.py tests/torch/torchrun/test_conf.py
 
 .PHONY: test check setup lint docs demo bench soak
-.PHONY: test-all test-oldest test-oldest-quick test-torch test-torch-versions
+.PHONY: test-all test-slow test-oldest test-oldest-quick test-torch test-torch-versions
 
 # Side by side, since installing and linting use only one core each.
 test:
 	$(MAKE) -j4 lint docs test-oldest-quick test-all
 
 test-all: setup
-	$(PYTEST)
+	$(PYTEST) -m 'not slow'
+
+test-slow: setup
+	$(PYTEST) -m slow
 
 check: lint
 	$(PYTEST) $(QUICK_TESTS)

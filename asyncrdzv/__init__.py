@@ -14,6 +14,7 @@ from asyncrdzv.errors import (
     RendezvousError,
     StaleRoundError,
     StateLostError,
+    StateMismatchError,
     StoreTimeoutError,
 )
 
@@ -99,6 +100,7 @@ __all__ = [
     "StaleRoundError",
     "Stall",
     "StateLostError",
+    "StateMismatchError",
     "Status",
     "Store",
     "StoreTimeoutError",

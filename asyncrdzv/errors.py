@@ -9,6 +9,10 @@ class ConfigError(RendezvousError, ValueError):
     """An argument, URL or credential is wrong, or past a limit. Trying again will not help."""
 
 
+class StateMismatchError(ConfigError):
+    """A load has not given back what was saved, or this rank's state keeps diverging."""
+
+
 class JoinTimeoutError(RendezvousError, TimeoutError):
     """No round took this node within `join_timeout`. The node has left."""
 

@@ -11,7 +11,7 @@ import pytest
 import asyncrdzv
 from asyncrdzv._local.binary import find_etcd
 from asyncrdzv._runtime import bridge
-from tests.compatibility.release import Release
+from tests.compatibility.release import LATEST, Release
 from tests.faults.proxy import Proxy
 from tests.support import KEPT, Process
 
@@ -60,8 +60,13 @@ def etcd():
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
-    """The released commit. `spawn(..., release=released)` starts a node that runs it."""
+    """The first release. `spawn(..., release=released)` starts a node that runs it."""
     return Release(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="session")
+def latest_release(tmp_path_factory):
+    return Release(tmp_path_factory.mktemp("latest_release"), LATEST)
 
 
 @pytest.fixture

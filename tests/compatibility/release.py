@@ -1,4 +1,4 @@
-"""The released commit, taken from git, and processes that run on it."""
+"""The released commits, taken from git, and processes that run on them."""
 
 import io
 import os
@@ -7,7 +7,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-COMMIT = "97a993cfe721664d407024e4d4a9159f39ccdb3f"
+FIRST = "97a993cfe721664d407024e4d4a9159f39ccdb3f"
+LATEST = "b9080226a0d0903353cd38c038dd08f9c3ab31ce"
 REPOSITORY = Path(__file__).parents[2]
 
 # The working directory comes before PYTHONPATH, and is usually today's checkout. Python runs this
@@ -27,17 +28,17 @@ sys.meta_path.insert(0, Finder)
 
 
 class Release:
-    """The files of the released commit, in `root`.
+    """The files of a released commit, in `root`.
 
     A Python process whose environment is `env` imports `asyncrdzv` from there, wherever it is
-    started, and so do its children. Tests get one from the fixture `released`.
+    started, and so do its children. Tests get one from `released` or `latest_release`.
     """
 
-    def __init__(self, root):
+    def __init__(self, root, commit=FIRST):
         self.root = Path(root)
-        archive = subprocess.run(["git", "archive", COMMIT], cwd=REPOSITORY, capture_output=True)
+        archive = subprocess.run(["git", "archive", commit], cwd=REPOSITORY, capture_output=True)
         assert not archive.returncode, (
-            f"these tests need commit {COMMIT}; in a shallow clone, run `git fetch --unshallow`\n"
+            f"these tests need commit {commit}; in a shallow clone, run `git fetch --unshallow`\n"
             f"{archive.stderr.decode()}"
         )
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
