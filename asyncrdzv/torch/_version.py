@@ -2,7 +2,7 @@
 
 import warnings
 
-OLDEST, NEWEST = (2, 9), (2, 14)
+OLDEST, NEWEST = (2, 9), (2, 16)
 _RANGE = "torch {}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
 try:

@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv import BlockingRendezvous
 from asyncrdzv.torch import ElasticState, run_elastic
-from asyncrdzv.torch._state.packing import pack
+from asyncrdzv.torch._tensors.packing import pack
 from tests.benchmarks import worker
 from tests.benchmarks.contenders import Plan
 from tests.benchmarks.figures import Findings, Table, Timing, size

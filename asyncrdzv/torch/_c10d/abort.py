@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._runtime import bridge
+from asyncrdzv.torch import _compat
 from asyncrdzv.torch._c10d import debug
 
 _LAST_TAG = 2**31 - 1
@@ -24,8 +25,7 @@ _TRANSPORT = re.compile(
     "gloo/transport/|pair closure|connectFullMesh|failed to pass monitoredBarrier"
     "|NCCL communicator was abort"
 )
-# DDP reduces inside `backward`, and compiled code calls collectives as operators.
-CALLERS_OF_COLLECTIVES = re.compile(r"torch\.(distributed|nn\.parallel|autograd|futures|_ops)\b")
+CALLERS_OF_COLLECTIVES = re.compile(_compat.COLLECTIVE_MODULES)
 
 
 def is_transport_error(error: BaseException) -> bool:
@@ -62,38 +62,24 @@ def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
     return "nccl" in dist.get_backend_config(group)
 
 
-def all_groups() -> dict[dist.ProcessGroup, str]:
-    """With the names of their backends. torch has no public list of what `new_group` has made."""
-    return dict(dist.distributed_c10d._world.pg_backend_config)  # noqa: SLF001
-
-
 def nccl_has_failed() -> bool:
     """Whether NCCL's watchdog has given up on a collective of any group, which raises nothing."""
-    if any("nccl" in names for names in all_groups().values()) and torch.cuda.is_initialized():
+    if (
+        any("nccl" in names for names in _compat.all_groups().values())
+        and torch.cuda.is_initialized()
+    ):
         torch.cuda.current_stream().synchronize()  # Or it might still be waiting.
     return _nccl_has_an_error()
 
 
 def _nccl_has_an_error() -> bool:
-    groups = [group for group, names in all_groups().items() if "nccl" in names]
-    backends = [group._get_backend(torch.device("cuda")) for group in groups]  # noqa: RUF100, SLF001
-    # Under torch's debug settings the backend is inside a wrapper.
-    return any(getattr(each, "wrapped_pg", each).get_error().name != "SUCCESS" for each in backends)
-
-
-def collectives_begun() -> dict[str, int]:
-    """How many this rank has begun, by the name of their group. torch has no public count."""
-    counts: dict[str, int] = {}
-    group: Any
-    for group in all_groups():
-        with contextlib.suppress(RuntimeError):  # Not every backend counts.
-            counts[group.group_name] = group._get_sequence_number_for_group()  # noqa: SLF001
-    return counts
+    groups = [group for group, names in _compat.all_groups().items() if "nccl" in names]
+    return any(_compat.cuda_backend(group).get_error().name != "SUCCESS" for group in groups)
 
 
 def abort_collectives() -> None:
     """Make the running and later collectives of every group fail. Any thread may call it."""
-    groups = all_groups().items()
+    groups = _compat.all_groups().items()
     # Aborting one NCCL group waits for the kernels of the others, so all must go at once.
     aborts = [threading.Thread(target=group.abort) for group, names in groups if "nccl" in names]
     for abort in aborts:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-_FACTORY, _WRAPPER = "_create_process_group_wrapper", "_ProcessGroupWrapper"
+from asyncrdzv.torch._compat import DEBUG_FACTORY, DEBUG_WRAPPER, set_backend_timeout
 
 #: For each group that is being checked: its own backend, and the one that checks.
 _pairs: list[tuple[Any, Any]] = []
@@ -24,32 +24,35 @@ def checkers() -> list[Any]:
 def set_timeout(timeout: timedelta) -> None:
     for pair in _pairs:
         for backend in pair:
-            backend._set_default_timeout(timeout)  # noqa: RUF100, SLF001
+            set_backend_timeout(backend, timeout)
 
 
 @contextlib.contextmanager
 def noting_checkers() -> Iterator[None]:
     """Take note of those that are made in this block."""
     c10d = vars(dist.distributed_c10d)
-    if dist.get_debug_level() != dist.DebugLevel.DETAIL or not {_FACTORY, _WRAPPER} <= c10d.keys():
+    if (
+        dist.get_debug_level() != dist.DebugLevel.DETAIL
+        or not {DEBUG_FACTORY, DEBUG_WRAPPER} <= c10d.keys()
+    ):
         yield
         return
-    factory, wrapper = c10d[_FACTORY], c10d[_WRAPPER]
+    factory, wrapper = c10d[DEBUG_FACTORY], c10d[DEBUG_WRAPPER]
 
     def wrap(backend: Any, checker: Any) -> Any:
         _pairs.append((backend, checker))
         return wrapper(backend, checker)
 
     def create(*args: Any, **kwargs: Any) -> Any:
-        c10d[_WRAPPER] = wrap  # Only for a moment, since torch needs the class elsewhere.
+        c10d[DEBUG_WRAPPER] = wrap  # Only for a moment, since torch needs the class elsewhere.
         try:
             return factory(*args, **kwargs)
         finally:
-            c10d[_WRAPPER] = wrapper
+            c10d[DEBUG_WRAPPER] = wrapper
 
-    c10d[_FACTORY] = create
+    c10d[DEBUG_FACTORY] = create
     try:
         yield
     finally:
-        c10d[_FACTORY] = factory
+        c10d[DEBUG_FACTORY] = factory
         _pairs.clear()

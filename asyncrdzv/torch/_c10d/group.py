@@ -21,7 +21,6 @@ from asyncrdzv.torch._c10d import debug
 from asyncrdzv.torch._c10d.abort import (
     abort_collectives,
     abort_when_broken,
-    all_groups,
     is_transport_error,
     may_be_a_collectives,
     nccl_has_failed,
@@ -31,6 +30,7 @@ from asyncrdzv.torch._c10d.hangs import hang_watch
 from asyncrdzv.torch._c10d.interface import gloo_interface
 from asyncrdzv.torch._c10d.store import EtcdStore
 from asyncrdzv.torch._c10d.variables import round_variables
+from asyncrdzv.torch._compat import all_groups
 
 _NCCL_DEFAULTS = {
     # After an error, abort the communicator and not the whole process.

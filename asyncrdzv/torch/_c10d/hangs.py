@@ -12,7 +12,8 @@ from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._rendezvous.stalls import ThreadSample, Watchdog
 from asyncrdzv._runtime import bridge
 from asyncrdzv.errors import RendezvousError
-from asyncrdzv.torch._c10d.abort import CALLERS_OF_COLLECTIVES, all_groups, collectives_begun
+from asyncrdzv.torch._c10d.abort import CALLERS_OF_COLLECTIVES
+from asyncrdzv.torch._compat import all_groups, collectives_begun
 
 _C10D = "torch.distributed.distributed_c10d"
 _OUR_STATE, _OUR_COLLECTIVES = "asyncrdzv.torch._state", "asyncrdzv.torch._state.collectives"

@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from asyncrdzv._rendezvous import BlockingMembership, handle_of
 from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._elastic.holding import Holding
 from asyncrdzv.torch._state import details
-from asyncrdzv.torch._state.checksum import checksum
 from asyncrdzv.torch._state.collectives import Collectives
 from asyncrdzv.torch._state.contents import MismatchError, load_object
 from asyncrdzv.torch._state.shard_keeper import Targets, choose_keepers
@@ -20,16 +20,16 @@ from asyncrdzv.torch._state.shards import (
     Bundle,
     Generation,
     Stub,
-    is_dtensor,
-    local_of,
     take_out_shards,
 )
 from asyncrdzv.torch._state.transfer import receive_whole, send_whole
-from asyncrdzv.torch._state.tree import (
+from asyncrdzv.torch._tensors.tree import (
     Path,
     check_loadable,
+    is_dtensor,
     is_tensor,
     leaves,
+    local_of,
     map_leaves,
     map_with_paths,
 )

@@ -6,17 +6,17 @@ from typing import Any
 from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError, StateLostError
+from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._elastic.absentees import Absentees, News
 from asyncrdzv.torch._elastic.holding import Holding
 from asyncrdzv.torch._elastic.run_record import RunRecord
 from asyncrdzv.torch._elastic.setbacks import Setbacks
-from asyncrdzv.torch._state.checksum import checksum
 from asyncrdzv.torch._state.collectives import Collectives
 from asyncrdzv.torch._state.contents import HEADER
 from asyncrdzv.torch._state.randomness import RandomState, reseed
 from asyncrdzv.torch._state.shard_keeper import has_part_of
 from asyncrdzv.torch._state.transfer import StateTransfer, receive_whole, send_whole
-from asyncrdzv.torch._state.tree import map_leaves, map_tensors
+from asyncrdzv.torch._tensors.tree import map_leaves, map_tensors
 
 #: The first collective is the first release's: each rank's commits and token, of which the
 #: highest wins. A later node shows itself by a token that no such node has: this much is added,

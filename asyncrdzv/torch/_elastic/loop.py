@@ -1,7 +1,6 @@
 """Training that regroups inside the running process."""
 
 import contextlib
-import importlib
 import os
 import traceback
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous, handle
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline, Duration, seconds, timeout_seconds
 from asyncrdzv.errors import ConfigError, JobFinishedError, JoinTimeoutError, StateLostError
+from asyncrdzv.torch import _compat
 from asyncrdzv.torch._c10d.group import clean_backend, group_timeout
 from asyncrdzv.torch._elastic import ending
 from asyncrdzv.torch._elastic.holding import Holding
@@ -24,7 +24,6 @@ from asyncrdzv.torch._state.contents import Contents
 from asyncrdzv.torch._state.in_place import InPlaceRecovery
 from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._state.recovery import CopyRecovery
-from asyncrdzv.torch._state.shards import forget_meshes
 from asyncrdzv.torch._state.state import ElasticState
 
 T = TypeVar("T")
@@ -159,8 +158,8 @@ class Run(Generic[T]):
 
     def _get_ready(self, run: Trained) -> None:
         """Do now, while the others still train, what they would have to wait for in the round."""
-        importlib.import_module("torch._dynamo")  # DDP and the first optimizer need it.
-        forget_meshes()  # The first calls of these two make imports as well.
+        _compat.import_dynamo()
+        _compat.clear_dtensor_caches()  # The first calls of these two make imports as well.
         RandomState.capture()
         self._holding.recovery.make_room(run.blocks)
 
@@ -187,7 +186,7 @@ class Run(Generic[T]):
 
         self._dirty = True
         self._holding.contents.ledger.attached.clear()
-        forget_meshes()
+        _compat.clear_dtensor_caches()
         try:
             return round.play(train)
         except BaseException as error:

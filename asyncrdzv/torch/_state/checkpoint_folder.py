@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError, StateLostError
 from asyncrdzv.torch._state import checkpoint_format
-from asyncrdzv.torch._state.packing import Packed
 from asyncrdzv.torch._state.shard_keeper import Targets
 from asyncrdzv.torch._state.shards import Generation
+from asyncrdzv.torch._tensors.packing import Packed
 
 _WHOLE = re.compile(r"commit-(\d{10,})(?:\.(\d+))?")
 #: A writer whose files have not grown for this long is taken for dead.

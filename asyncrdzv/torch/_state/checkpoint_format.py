@@ -26,11 +26,12 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 
 from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._compat import METADATA_GLOBALS
 from asyncrdzv.torch._state.contents import HEADER
-from asyncrdzv.torch._state.packing import Layout, Packed
 from asyncrdzv.torch._state.shard_keeper import Targets
 from asyncrdzv.torch._state.shards import Bundle, Stub
-from asyncrdzv.torch._state.tree import leaves
+from asyncrdzv.torch._tensors.packing import Layout, Packed
+from asyncrdzv.torch._tensors.tree import leaves
 
 FORMAT = 1
 MANIFEST, _LAYOUT, _RANDOM = "asyncrdzv.json", "layout.pt", "random.json"
@@ -226,15 +227,8 @@ def _read_metadata(folder: Path) -> Any:
 class _MetadataUnpickler(pickle.Unpickler):
     """torch reads `.metadata` with plain pickle, which would run whatever the file names."""
 
-    _ALLOWED = frozenset(
-        {
-            ("torch", "Size"),
-            ("torch.serialization", "_get_layout"),
-            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-            ("pathlib", "PosixPath"),
-            ("pathlib._local", "PosixPath"),
-        }
-    )
+    _PATHS = ("pathlib", "PosixPath"), ("pathlib._local", "PosixPath")
+    _ALLOWED = frozenset({("torch", "Size"), *_PATHS, *METADATA_GLOBALS})
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in self._ALLOWED:

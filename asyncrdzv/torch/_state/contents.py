@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._state import details, placement
 from asyncrdzv.torch._state.details import Skeleton, has_state
-from asyncrdzv.torch._state.packing import Layout, Packed
 from asyncrdzv.torch._state.shard_keeper import ShardKeeper
 from asyncrdzv.torch._state.shards import take_out_shards
-from asyncrdzv.torch._state.tree import Path, check_loadable, leaves, map_tensors
+from asyncrdzv.torch._tensors.packing import Layout, Packed
+from asyncrdzv.torch._tensors.tree import Path, check_loadable, leaves, map_tensors
 
 VERSION = 1
 HEADER = "_elastic"

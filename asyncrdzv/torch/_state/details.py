@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._checksum import checksum
+from asyncrdzv.torch._compat import module_tables, unsaved_buffers, write_count
 from asyncrdzv.torch._data.epoch_end import glances
 from asyncrdzv.torch._data.sampler import ElasticSampler, epoch_end_of, pass_epoch_end
-from asyncrdzv.torch._state.checksum import checksum
-from asyncrdzv.torch._state.shards import local_of
-from asyncrdzv.torch._state.tree import is_tensor, leaves, map_leaves
+from asyncrdzv.torch._tensors.tree import is_tensor, leaves, local_of, map_leaves
 
 T = TypeVar("T")
 Values = Mapping[str, Any]
@@ -93,16 +93,11 @@ def glance(values: Values) -> str:
 
     def shorten(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and not (is_tensor(leaf) and leaf.numel() <= _SMALL):
-            return writes(local_of(leaf))
+            return write_count(local_of(leaf))
         return leaf
 
     tree = {name: each.state_dict() if has_state(each) else each for name, each in values.items()}
     return checksum(map_leaves(tree, shorten))
-
-
-def writes(tensor: torch.Tensor) -> int:
-    """How often it has been changed in place, other than through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version  # noqa: RUF100, SLF001
 
 
 def note_commit(values: Values) -> None:
@@ -196,7 +191,7 @@ class Skeleton:
     def __init__(self, values: Values) -> None:
         self.objects = {name: value for name, value in values.items() if has_state(value)}
         self._modules = [
-            (module, type(module), [dict(table) for table in _tables(module)])
+            (module, type(module), [dict(table) for table in module_tables(module)])
             for _, module in _named_modules(values)
         ]
         self._groups = [
@@ -208,8 +203,8 @@ class Skeleton:
         for module, kind, saved_tables in self._modules:
             module.__class__ = kind  # A parametrization changes it.
             # Buffers that are not saved are caches, which the module keeps up by itself.
-            unsaved = vars(module)["_non_persistent_buffers_set"]
-            for table, saved in zip(_tables(module), saved_tables, strict=True):
+            unsaved = unsaved_buffers(module)
+            for table, saved in zip(module_tables(module), saved_tables, strict=True):
                 caches = {name: table[name] for name in unsaved if name in table}
                 table.clear()
                 table.update(saved | caches)
@@ -218,11 +213,6 @@ class Skeleton:
                 optimizer.param_groups[:] = [
                     optimizer.defaults | {"params": list(group)} for group in groups
                 ]
-
-
-def _tables(module: Module) -> list[dict[str, Any]]:
-    """torch's public ways to list these skip repeats and `None`, and none restores their order."""
-    return [vars(module)[name] for name in ("_modules", "_parameters", "_buffers")]
 
 
 def _parts(values: Values, kind: type[T]) -> Iterator[tuple[str, T]]:

@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
-from asyncrdzv.torch._c10d.abort import collectives_begun
-from asyncrdzv.torch._state.checksum import block_checksum
+from asyncrdzv.torch._checksum import block_checksum
+from asyncrdzv.torch._compat import collectives_begun, write_count
 from asyncrdzv.torch._state.contents import Contents
-from asyncrdzv.torch._state.details import Values, named_parameters, writes
-from asyncrdzv.torch._state.packing import Packed, has_plain_memory, memory_of
+from asyncrdzv.torch._state.details import Values, named_parameters
 from asyncrdzv.torch._state.recovery import CopyRecovery, Loan
-from asyncrdzv.torch._state.tree import is_tensor, leaves
+from asyncrdzv.torch._tensors.packing import Packed, has_plain_memory, memory_of
+from asyncrdzv.torch._tensors.tree import is_tensor, leaves
 
 _RULE = (
     "With copy_weights=False, follow each optimizer.step() with state.commit(), make no collective "
@@ -159,7 +159,7 @@ class Seal:
     def __init__(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool) -> None:
         self._tensors = tensors
         self._memory = {name: memory_of(tensor) for name, tensor in tensors.items()}
-        self._writes = {name: writes(tensor) for name, tensor in tensors.items()}
+        self._writes = {name: write_count(tensor) for name, tensor in tensors.items()}
         self._samples = self._sample()
         self._checksums = {
             name: block_checksum(self._memory[name])
@@ -179,7 +179,7 @@ class Seal:
             if name in self._checksums:
                 if block_checksum(self._memory[name]) != self._checksums[name]:
                     return name
-            elif count_writes and writes(tensor) != self._writes[name]:
+            elif count_writes and write_count(tensor) != self._writes[name]:
                 return name
         for device, now in self._sample().items():
             if not torch.equal(now, self._samples[device]):

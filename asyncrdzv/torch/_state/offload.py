@@ -9,9 +9,10 @@ import torch
 from attrs import evolve
 from torch.optim import Optimizer
 
-from asyncrdzv.torch._state.details import Values, writes
-from asyncrdzv.torch._state.packing import Packed, has_plain_memory
-from asyncrdzv.torch._state.tree import is_tensor, leaves
+from asyncrdzv.torch._compat import write_count
+from asyncrdzv.torch._state.details import Values
+from asyncrdzv.torch._tensors.packing import Packed, has_plain_memory
+from asyncrdzv.torch._tensors.tree import is_tensor, leaves
 
 _GPU = "cuda"
 
@@ -93,7 +94,7 @@ class Offload:
         for each in filter(_changes_only_in_step, values.values()):
             self._hooks.enter_context(each.register_step_pre_hook(self._before_step))
             self._exposed += (
-                (leaf, writes(leaf))
+                (leaf, write_count(leaf))
                 for state in each.state.values()
                 for _, leaf in leaves(state)
                 if is_tensor(leaf) and has_plain_memory(leaf) and leaf.device in self._devices
@@ -107,7 +108,7 @@ class Offload:
             stream.wait_stream(self._second_streams[device])
 
     def _note_writes(self) -> None:
-        if any(writes(tensor) != count for tensor, count in self._exposed):
+        if any(write_count(tensor) != count for tensor, count in self._exposed):
             self._is_whole = self._may_overlap = False
         self._exposed = []
 

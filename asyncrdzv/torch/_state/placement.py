@@ -8,14 +8,15 @@ import torch
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
-from asyncrdzv.torch._state.packing import (
+from asyncrdzv.torch._compat import EXTRA_STATE
+from asyncrdzv.torch._tensors.packing import (
     Layout,
     has_plain_memory,
     is_dense,
     memory_of,
     pack,
 )
-from asyncrdzv.torch._state.tree import Path, is_tensor, leaves
+from asyncrdzv.torch._tensors.tree import Path, is_tensor, leaves
 
 
 class Slot(NamedTuple):
@@ -121,7 +122,7 @@ def add_buffers(module: Module, saved: Mapping[str, Any], parameters: set[str]) 
     present = module.state_dict()
     for key, tensor in saved.items():
         prefix, _, name = key.rpartition(".")
-        if key in present or key in parameters or not is_tensor(tensor) or name == "_extra_state":
+        if key in present or key in parameters or not is_tensor(tensor) or name == EXTRA_STATE:
             continue
         try:
             module.get_submodule(prefix).register_buffer(name, tensor)

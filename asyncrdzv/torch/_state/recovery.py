@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import torch
 
 from asyncrdzv._runtime import log
-from asyncrdzv.torch._state.checksum import block_checksum, checksum
+from asyncrdzv.torch._checksum import block_checksum, checksum
 from asyncrdzv.torch._state.contents import HEADER, Contents
 from asyncrdzv.torch._state.details import Skeleton
 from asyncrdzv.torch._state.offload import Offload
-from asyncrdzv.torch._state.packing import Packed, pack
 from asyncrdzv.torch._state.reserve import Reserve, large_blocks
 from asyncrdzv.torch._state.transfer import StateTransfer
+from asyncrdzv.torch._tensors.packing import Packed, pack
 
 #: Less memory than this is found at once.
 _SLOW_BYTES = 2**24

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import torch
 
-from asyncrdzv.torch._state.packing import Layout
+from asyncrdzv.torch._tensors.packing import Layout
 
 _LEAST_BYTES = 2**16
 _MOST_SIZES = 32

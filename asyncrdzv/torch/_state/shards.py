@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +9,8 @@ import torch
 from attrs import define, frozen
 
 from asyncrdzv.errors import ConfigError
-from asyncrdzv.torch._state.tree import Path, leaves, map_with_paths
+from asyncrdzv.torch._compat import local_chunk
+from asyncrdzv.torch._tensors.tree import Path, is_dtensor, leaves, local_of, map_with_paths
 
 #: In a commit's tree, this text and some JSON stand for a sharded tensor.
 _STUB = "\0asyncrdzv shards "
@@ -30,7 +30,7 @@ class Box(NamedTuple):
         """This rank's part, which is all of a tensor that is not sharded."""
         if not is_dtensor(tensor):
             return cls((0,) * tensor.dim(), tuple(tensor.shape))
-        (chunk,) = tensor.__create_chunk_list__()
+        chunk = local_chunk(tensor)
         return cls(tuple(chunk.offsets), tuple(chunk.sizes))
 
     @classmethod
@@ -134,18 +134,6 @@ class Generation:
     lent: bool = False
 
 
-def is_dtensor(leaf: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(leaf, module.DTensor)
-
-
-def local_of(tensor: Any) -> torch.Tensor:
-    """This rank's own memory of a tensor, sharded or not."""
-    with torch.no_grad():
-        local: torch.Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
-    return local.detach()
-
-
 def take_out_shards(name: str, tree: Any) -> tuple[Any, dict[str, Any]]:
     """`tree` with a stub for each sharded tensor, and those tensors by their stubs' keys."""
     tensors = {}
@@ -173,14 +161,6 @@ def refuse_other_sharding(name: str, value: object) -> None:
                     f"state.{name} is sharded by {kind.__name__}, which asyncrdzv cannot cut anew; "
                     "use fully_shard and state.attach, or keep it out of the state"
                 )
-
-
-def forget_meshes() -> None:
-    """DTensor's caches know a mesh by its ranks, and would name the last round's dead groups."""
-    if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor import debug
-
-        debug._clear_sharding_prop_cache()  # noqa: RUF100, SLF001
 
 
 def _check_placements(path: Path, tensor: Any) -> None:

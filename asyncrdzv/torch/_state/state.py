@@ -13,7 +13,7 @@ from asyncrdzv.torch._c10d.hangs import hang_watch
 from asyncrdzv.torch._state.contents import HEADER, Contents, Ledger
 from asyncrdzv.torch._state.details import has_state, is_trainable, show_to_samplers
 from asyncrdzv.torch._state.shards import has_stubs, refuse_other_sharding
-from asyncrdzv.torch._state.tree import leaves, map_leaves
+from asyncrdzv.torch._tensors.tree import leaves, map_leaves
 
 #: Programs that are older than these methods may use their names, and their values hide them.
 _LATER_METHODS = ("attach", "busy")

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from asyncrdzv.torch._state.checksum import block_checksum
+from asyncrdzv.torch._checksum import block_checksum
 from asyncrdzv.torch._state.collectives import Collectives
-from asyncrdzv.torch._state.packing import Layout, Packed
-from asyncrdzv.torch._state.tree import dumps, loads, map_tensors
+from asyncrdzv.torch._tensors.packing import Layout, Packed
+from asyncrdzv.torch._tensors.tree import dumps, loads, map_tensors
 
 # From this size on a tensor or a block travels by itself, which saves copying it.
 _LARGE_BYTES = 2**18

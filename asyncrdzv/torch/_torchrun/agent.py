@@ -2,12 +2,9 @@
 
 That interface cannot say that a failure was a peer's fault. Left alone, the agent exits when a
 peer dies while ranks are assigned, and spends a restart when a dead peer takes its workers down.
-So three methods are wrapped, on the one agent that calls us: `_assign_worker_ranks`,
-`_monitor_workers` and `_shutdown`, all among those that torch documents for agents' subclasses.
+So three methods are wrapped, on the one agent that calls us. torch documents all three for
+agents' subclasses.
 """
-
-# The private names here are all torch's.
-# ruff: noqa: SLF001
 
 import inspect
 import sys
@@ -24,13 +21,15 @@ from torch.distributed.elastic.agent.server import (
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
+from asyncrdzv.torch._compat import AGENT_ASSIGN, AGENT_MONITOR, AGENT_STOP
+
 
 class Agent:
     """The agent that drives a handler."""
 
     def __init__(self, agent: SimpleElasticAgent) -> None:
         self._agent = agent
-        self._assign = agent._assign_worker_ranks
+        self._assign = getattr(agent, AGENT_ASSIGN)
         self.spec = agent.get_worker_group().spec
         #: Whether its workers have all ended well.
         self.succeeded = False
@@ -54,7 +53,7 @@ class Agent:
     def assign_ranks(self, store: Store, rank: int, world_size: int) -> None:
         """Run the agent's exchange now, while it can be retried, and keep its result ready."""
         workers = self._assign(store, rank, world_size, self.spec)
-        self._agent._assign_worker_ranks = lambda *_, **__: workers
+        setattr(self._agent, AGENT_ASSIGN, lambda *_, **__: workers)
 
     def watch_workers(self, is_excused: Callable[[str, int], bool]) -> None:
         """Report failed workers as healthy if `is_excused`, which implies a changed round.
@@ -62,20 +61,20 @@ class Agent:
         The agent then asks for `num_nodes_waiting()`, and restarts them for free. `is_excused` is
         told how the first of them has failed, and its exit code.
         """
-        monitor = self._agent._monitor_workers
+        monitor = getattr(self._agent, AGENT_MONITOR)
 
         def monitor_workers(worker_group: WorkerGroup) -> RunResult:
-            result = monitor(worker_group)
+            result: RunResult = monitor(worker_group)
             self.succeeded = result.state == WorkerState.SUCCEEDED
             if result.state == WorkerState.FAILED and is_excused(*_first_failure(result)):
                 return RunResult(state=WorkerState.HEALTHY)
             return result
 
-        self._agent._monitor_workers = monitor_workers  # type: ignore[method-assign]
+        setattr(self._agent, AGENT_MONITOR, monitor_workers)
 
     def watch_signals(self, signalled: Callable[[], None]) -> None:
         """Call `signalled` before the agent passes a signal on to its workers."""
-        stop = self._agent._shutdown
+        stop = getattr(self._agent, AGENT_STOP)
 
         def shutdown(*args: Any, **kwargs: Any) -> None:
             try:
@@ -84,7 +83,7 @@ class Agent:
             finally:
                 stop(*args, **kwargs)
 
-        self._agent._shutdown = shutdown  # type: ignore[method-assign]
+        setattr(self._agent, AGENT_STOP, shutdown)
 
 
 def _first_failure(result: RunResult) -> tuple[str, int]:

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 from torch._C._distributed_c10d import ErrorType
 
 from asyncrdzv import StaleRoundError
-from asyncrdzv.torch import ElasticState, process_group, run_elastic
-from asyncrdzv.torch._c10d import abort
+from asyncrdzv.torch import ElasticState, _compat, process_group, run_elastic
 from asyncrdzv.torch._state import collectives
 from tests.torch.nodes import job, starter
 
@@ -17,8 +16,8 @@ class NcclGroup:
     group_name, error = "nccl", ErrorType.SUCCESS
 
     def __init__(self):
-        real = abort.all_groups
-        abort.all_groups = lambda: real() | {self: "cuda:nccl"}
+        real = _compat.all_groups
+        _compat.all_groups = lambda: real() | {self: "cuda:nccl"}
 
     def abort(self):
         pass

@@ -148,11 +148,11 @@ def test_ddp_device_mesh_and_distributed_checkpoints(url, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "complaint"), [("2.8.0+cpu", "ImportError"), ("2.15.0a0", "UserWarning")]
+    ("version", "complaint"), [("2.8.0+cpu", "ImportError"), ("2.17.0a0", "UserWarning")]
 )
 def test_an_unsupported_torch_is_told_both_versions(version, complaint, tmp_path):
     (tmp_path / "torch.py").write_text(f"__version__ = {version!r}")
     result = python("-c", "import asyncrdzv.torch", cwd=tmp_path, check=False)
     assert (
-        f"{complaint}: asyncrdzv supports torch 2.9 to 2.14, and this is {version}" in result.stderr
+        f"{complaint}: asyncrdzv supports torch 2.9 to 2.16, and this is {version}" in result.stderr
     )

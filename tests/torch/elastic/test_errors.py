@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from asyncrdzv import StaleRoundError
-from asyncrdzv.torch import ElasticSampler, ElasticState, process_group, run_elastic
+from asyncrdzv.torch import ElasticSampler, ElasticState, _compat, process_group, run_elastic
 from asyncrdzv.torch._c10d import abort
 from asyncrdzv.torch._elastic.run_record import RunRecord
 from tests.torch.nodes import LONG, die, first_to_speak, job, total
@@ -165,7 +165,7 @@ def with_a_watchdog_that_gave_up(pipe, url):
     backend = SimpleNamespace(get_error=lambda: SimpleNamespace(name="TIMEOUT"))
     nccl = mock.Mock(_get_backend=lambda device: backend)
     with job(url, 1) as rendezvous, process_group(rendezvous.join()):
-        abort.all_groups = lambda: {nccl: "cuda:nccl"}
+        _compat.all_groups = lambda: {nccl: "cuda:nccl"}
 
 
 def test_process_group_raises_after_a_collective_that_nccl_timed_out(start, url):
@@ -177,8 +177,8 @@ def test_process_group_raises_after_a_collective_that_nccl_timed_out(start, url)
 def with_a_watchdog_that_gives_up_beside_gloo(pipe, url, name):
     error = SimpleNamespace(name="SUCCESS")
     nccl = mock.Mock(_get_backend=lambda device: SimpleNamespace(get_error=lambda: error))
-    real = abort.all_groups
-    abort.uses_nccl, abort.all_groups = lambda: True, lambda: real() | {nccl: "cuda:nccl"}
+    real = _compat.all_groups
+    abort.uses_nccl, _compat.all_groups = lambda: True, lambda: real() | {nccl: "cuda:nccl"}
     with job(url, 2, node_id=name) as rendezvous, process_group(rendezvous.join(), timeout=LONG):
         if name == "b":
             pipe.recv()

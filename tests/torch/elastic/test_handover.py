@@ -12,7 +12,7 @@ from asyncrdzv import ConfigError, StaleRoundError
 from asyncrdzv.torch import ElasticState, run_elastic
 from asyncrdzv.torch._elastic import run_record
 from asyncrdzv.torch._state.collectives import Collectives
-from asyncrdzv.torch._state.packing import Layout
+from asyncrdzv.torch._tensors.packing import Layout
 from tests.torch.nodes import LONG, die, job, warnings_logged
 
 

@@ -18,7 +18,7 @@ from asyncrdzv.torch import ElasticState
 from asyncrdzv.torch._state import checkpoint_format
 from asyncrdzv.torch._state.checkpoint_folder import CheckpointFolder
 from asyncrdzv.torch._state.contents import Contents
-from asyncrdzv.torch._state.packing import pack
+from asyncrdzv.torch._tensors.packing import pack
 from tests.torch.nodes import die, starter
 from tests.torch.state.test_state import Trap
 

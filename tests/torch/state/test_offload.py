@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from asyncrdzv.torch import ElasticState
+from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._state import offload
-from asyncrdzv.torch._state.checksum import checksum
 from asyncrdzv.torch._state.contents import Contents
 from asyncrdzv.torch._state.recovery import CopyRecovery
 

@@ -7,9 +7,9 @@ import torch
 
 from asyncrdzv import ConfigError
 from asyncrdzv.torch import ElasticSampler, ElasticState
-from asyncrdzv.torch._state import tree
 from asyncrdzv.torch._state.contents import Contents
 from asyncrdzv.torch._state.recovery import CopyRecovery
+from asyncrdzv.torch._tensors import tree
 
 
 def make(**extra):

@@ -10,11 +10,11 @@ from torch import nn
 
 from asyncrdzv import ConfigError
 from asyncrdzv.torch import ElasticSampler, ElasticState
+from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._state import checkpoint_format
-from asyncrdzv.torch._state.checksum import checksum
 from asyncrdzv.torch._state.contents import Contents
-from asyncrdzv.torch._state.packing import Layout, Packed
 from asyncrdzv.torch._state.recovery import CopyRecovery
+from asyncrdzv.torch._tensors.packing import Layout, Packed
 
 
 @pytest.fixture(params=["rollback", "newcomer", "checkpoint"])

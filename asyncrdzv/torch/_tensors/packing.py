@@ -12,7 +12,15 @@ from typing import Any, NamedTuple, Self
 import torch
 from attrs import evolve, frozen
 
-from asyncrdzv.torch._state.tree import Path, dumps, is_simple, is_tensor, leaves, loads, map_leaves
+from asyncrdzv.torch._tensors.tree import (
+    Path,
+    dumps,
+    is_simple,
+    is_tensor,
+    leaves,
+    loads,
+    map_leaves,
+)
 
 #: In an outline, this text and a number stand for the tensor of that view.
 _HOLE = "\0asyncrdzv tensor "

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import xxhash
 
-from asyncrdzv.torch._state.packing import has_plain_memory, is_dense, memory_of
-from asyncrdzv.torch._state.tree import is_simple
+from asyncrdzv.torch._compat import inner_tensors
+from asyncrdzv.torch._tensors.packing import has_plain_memory, is_dense, memory_of
+from asyncrdzv.torch._tensors.tree import is_dtensor, is_simple, is_tensor, leaves, local_of
 
 _PIECE_BYTES = 2**26
 
@@ -28,11 +29,24 @@ def checksum(tree: Any) -> str:
     return hashlib.sha256(_describe(tree).encode()).hexdigest()[:16]
 
 
+def checksums(tree: Any) -> dict[str, int]:
+    """One checksum for each tensor in `tree`, by its path. A DTensor counts as its local part."""
+    return {
+        ".".join(map(str, path)): int(checksum(leaf.contiguous() if is_strided(leaf) else leaf), 16)
+        for path, leaf in leaves(tree)
+        if isinstance(leaf, torch.Tensor)
+    }
+
+
+def is_strided(leaf: torch.Tensor) -> bool:
+    return is_tensor(leaf) and has_plain_memory(leaf)
+
+
 def _describe(tree: Any) -> str:
     if is_simple(tree):
         return repr(tree)
     if isinstance(tree, torch.Tensor):
-        return _describe_tensor(tree.detach())
+        return _describe_tensor(tree)
     if isinstance(tree, Mapping):
         return f"{{{','.join(sorted(map(_describe, tree.items())))}}}"
     if isinstance(tree, Set):
@@ -46,6 +60,11 @@ def _describe(tree: Any) -> str:
 
 
 def _describe_tensor(tensor: torch.Tensor) -> str:
+    if is_dtensor(tensor):
+        return _describe(local_of(tensor))
+    if not is_tensor(tensor) and (inner := inner_tensors(tensor)):
+        return f"{type(tensor).__name__}{tensor.dtype}{tensor.shape}{_describe(inner)}"
+    tensor = tensor.detach()
     if tensor.is_nested:
         return _describe(tensor.unbind())
     if tensor.is_quantized:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,6 +73,18 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def is_tensor(leaf: object) -> bool:
     return type(leaf) in _TENSORS
+
+
+def is_dtensor(leaf: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(leaf, module.DTensor)
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    """This rank's own memory of a tensor, sharded or not."""
+    with torch.no_grad():
+        local: torch.Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return local.detach()
 
 
 def is_simple(leaf: object) -> bool:

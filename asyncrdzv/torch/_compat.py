@@ -1,0 +1,94 @@
+"""Every private name of torch that asyncrdzv uses. Each is here for want of a public one."""
+
+# ruff: noqa: SLF001
+
+import contextlib
+import importlib
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+#: The key under which a module's `get_extra_state` is saved.
+EXTRA_STATE = "_extra_state"
+#: The modules whose code waits in collectives. Compiled code calls them as operators.
+COLLECTIVE_MODULES = r"torch\.(distributed|nn\.parallel|autograd|futures|_ops)\b"
+#: In `distributed_c10d`: the function and the class that wrap a group at the debug level DETAIL.
+DEBUG_FACTORY, DEBUG_WRAPPER = "_create_process_group_wrapper", "_ProcessGroupWrapper"
+#: The methods of torchrun's agent that the backend wraps.
+AGENT_ASSIGN, AGENT_MONITOR, AGENT_STOP = "_assign_worker_ranks", "_monitor_workers", "_shutdown"
+#: What the `.metadata` of a distributed checkpoint names, besides public classes.
+METADATA_GLOBALS = {
+    ("torch.serialization", "_get_layout"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+}
+
+
+def all_groups() -> dict[dist.ProcessGroup, str]:
+    """This process's groups, with the names of their backends."""
+    return dict(dist.distributed_c10d._world.pg_backend_config)
+
+
+def cuda_backend(group: Any) -> Any:
+    """A group's backend for CUDA, without the wrapper of torch's debug settings."""
+    backend = group._get_backend(torch.device("cuda"))
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def collectives_begun() -> dict[str, int]:
+    """How many collectives this rank has begun, by the name of their group."""
+    counts: dict[str, int] = {}
+    group: Any
+    for group in all_groups():
+        with contextlib.suppress(RuntimeError):  # Not every backend counts.
+            counts[group.group_name] = group._get_sequence_number_for_group()
+    return counts
+
+
+def set_backend_timeout(backend: Any, timeout: timedelta) -> None:
+    backend._set_default_timeout(timeout)
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """How often a tensor has been changed in place, other than through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """A module's own children, parameters and buffers. The public lists skip repeats and `None`."""
+    return [module._modules, module._parameters, module._buffers]
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def local_chunk(dtensor: Any) -> Any:
+    """The `offsets` and `sizes` of this rank's part of a DTensor."""
+    (chunk,) = dtensor.__create_chunk_list__()
+    return chunk
+
+
+def clear_dtensor_caches() -> None:
+    """Empty DTensor's caches, which know a mesh by its ranks and so would name dead groups."""
+    if tensor := sys.modules.get("torch.distributed.tensor"):
+        debug = importlib.import_module("torch.distributed.tensor.debug")
+        if hasattr(debug, "_clear_sharding_prop_cache"):
+            debug._clear_sharding_prop_cache()
+        else:  # torch 2.9
+            propagator = tensor.DTensor._op_dispatcher.sharding_propagator
+            propagator.propagate_op_sharding.cache.cache_clear()
+
+
+def import_dynamo() -> None:
+    """Make the slow import that DDP and the first optimizer would."""
+    importlib.import_module("torch._dynamo")
+
+
+def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
+    """The tensors in which a wrapper subclass keeps its values, by attribute."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: each for name, each in vars(tensor).items() if isinstance(each, torch.Tensor)}

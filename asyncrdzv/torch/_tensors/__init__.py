@@ -1,0 +1,1 @@
+"""Trees of tensors, and the memory behind them. Nothing here knows of a state or a round."""
