@@ -29,6 +29,7 @@ rm -rf -- "$SCRATCH"
 _LEFTOVER_SECONDS = 1.0
 #: How long SIGKILL may take. A process that is stuck in a driver never ends.
 _KILL_SECONDS = 30.0
+_POLL_SECONDS = 0.025
 
 
 class Child:
@@ -71,14 +72,21 @@ class Children:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def open(cls, scratch: Path) -> AsyncIterator["Children"]:
-        """The folder `scratch` is deleted when the block ends, or the launcher."""
-        with anyio.open_signal_receiver(signal.SIGCHLD) as notices:
+    async def open(cls, scratch: Path, *, embedded: bool = False) -> AsyncIterator["Children"]:
+        """The folder `scratch` is deleted when the block ends, or the launcher.
+
+        An `embedded` launcher is a thread of the user's program. That program's signals and other
+        children are not its own, so it polls.
+        """
+        with (
+            contextlib.nullcontext(_ticks()) if embedded
+            else anyio.open_signal_receiver(signal.SIGCHLD)
+        ) as notices:  # fmt: skip
             async with anyio.create_task_group() as reaper:
                 try:
                     async with anyio.create_task_group() as tasks:
                         children = cls(tasks, scratch)
-                        reaper.start_soon(children._reap, notices)
+                        reaper.start_soon(children._reap, notices, embedded)
                         yield children
                         for child in children._living:
                             child.signal(signal.SIGKILL)
@@ -111,7 +119,7 @@ class Children:
         self._living.remove(child)
         self._tell_guard()
 
-    async def _reap(self, notices: AsyncIterator[int]) -> None:
+    async def _reap(self, notices: AsyncIterator[object], embedded: bool) -> None:
         async for _ in notices:
             for child in self._living:
                 child.poll()
@@ -119,7 +127,7 @@ class Children:
                 self._guard.communicate()
                 self._guard = self._start_guard()
                 self._tell_guard()
-            if os.getpid() == 1:
+            if os.getpid() == 1 and not embedded:
                 self._reap_orphans()
 
     def _reap_orphans(self) -> None:
@@ -146,6 +154,12 @@ class Children:
         assert self._guard.stdin
         with contextlib.suppress(BrokenPipeError):  # Its successor will be told.
             self._guard.stdin.write(b" ".join(b"-%d" % each.pid for each in self._living) + b"\n")
+
+
+async def _ticks() -> AsyncIterator[None]:
+    while True:
+        await anyio.sleep(_POLL_SECONDS)
+        yield
 
 
 def _signal_group(group: int, number: int) -> bool:

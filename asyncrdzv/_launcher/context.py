@@ -1,10 +1,12 @@
 """What both modes work with."""
 
+import os
 import socket
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from signal import Signals
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import anyio
 from anyio.abc import TaskGroup
@@ -22,6 +24,8 @@ from asyncrdzv._runtime import bridge
 from asyncrdzv._runtime.time import Deadline
 
 _HISTORY_SECONDS = 10.0
+#: The path of a Unix socket may have about 100 bytes.
+_LONGEST_TEMP_PATH = 60
 
 
 class StopRequest:
@@ -76,3 +80,36 @@ class LauncherContext:
         deadline = Deadline(_HISTORY_SECONDS)
         await bridge.call(self.job.note_failed_check(self.name, complaint, deadline))
         raise HostFailedError(f"this host stays out of {self.job}, because {complaint}", report)
+
+
+async def run_in_context(
+    mode: Callable[[LauncherContext], Awaitable[None]],
+    *,
+    options: Options,
+    embedded: bool = False,
+    **fields: Any,
+) -> None:
+    """Run `mode`, and end all that it has started. `fields` are those of `LauncherContext`."""
+    near = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
+    scratch = Path(tempfile.mkdtemp(prefix="asyncrdzv-run-", dir=None if near else "/tmp"))
+    failure = None
+    async with (
+        Children.open(scratch, embedded=embedded) as children,
+        anyio.create_task_group() as tasks,
+    ):
+        health = HealthCheck(options, children)
+        context = LauncherContext(
+            options=options,
+            scratch=scratch,
+            children=children,
+            health=health,
+            tasks=tasks,
+            **fields,
+        )
+        try:
+            await mode(context)
+        except Exception as error:
+            failure = error  # It must not cancel the tasks that show the workers' last lines.
+        tasks.cancel_scope.deadline = anyio.current_time() + options.shutdown_timeout + 1
+    if failure:
+        raise failure

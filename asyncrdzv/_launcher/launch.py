@@ -5,20 +5,16 @@ import logging
 import os
 import signal
 import sys
-import tempfile
 import uuid
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 import anyio
 
 from asyncrdzv._agent.conf import check_private_etcd, read_conf, warn_of_no_id
 from asyncrdzv._etcd import parse_url
-from asyncrdzv._launcher.children import Children
-from asyncrdzv._launcher.context import LauncherContext, StopRequest
+from asyncrdzv._launcher.context import StopRequest, run_in_context
 from asyncrdzv._launcher.devices import count_workers
 from asyncrdzv._launcher.failure import HostFailedError
-from asyncrdzv._launcher.health import HealthCheck
 from asyncrdzv._launcher.in_process import InProcess
 from asyncrdzv._launcher.options import Options
 from asyncrdzv._launcher.restarting import Restarting
@@ -30,8 +26,6 @@ from asyncrdzv._runtime.text import redacted
 from asyncrdzv.errors import ConfigError, RendezvousError
 
 FAILED, BAD_INPUT = 1, 2
-#: The path of a Unix socket may have about 100 bytes.
-_LONGEST_TEMP_PATH = 60
 
 
 def launch(options: Options) -> int:
@@ -83,30 +77,16 @@ async def _run_mode(options: Options, stop: StopRequest) -> None:
         job = JobHandle(parse_url(url), run_id)
         if conf.url and run_id == "none":
             warn_of_no_id(job.url)
-        near = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
-        scratch = Path(tempfile.mkdtemp(prefix="asyncrdzv-run-", dir=None if near else "/tmp"))
-        children = await stack.enter_async_context(Children.open(scratch))
-        tasks = await stack.enter_async_context(anyio.create_task_group())
-        context = LauncherContext(
+        mode = InProcess if options.in_process else Restarting
+        await run_in_context(
+            lambda context: mode(context).run(),
             options=options,
             conf=conf,
             url=url,
             job=job,
             size=size,
-            scratch=scratch,
-            children=children,
-            health=HealthCheck(options, children),
             stop=stop,
-            tasks=tasks,
         )
-        failure = None
-        try:
-            await (InProcess(context) if options.in_process else Restarting(context)).run()
-        except Exception as error:
-            failure = error  # It must not cancel the tasks that show the workers' last lines.
-        tasks.cancel_scope.deadline = anyio.current_time() + options.shutdown_timeout + 1
-    if failure:
-        raise failure
 
 
 def _log_to_stderr() -> None:

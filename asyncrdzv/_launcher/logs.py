@@ -37,21 +37,26 @@ class WorkerLogs:
             files = {n: stack.enter_context(path.open("rb")) for n, path in self.teed.items()}
             while files:
                 last = ended.is_set()
-                for number, file in files.items():  # A console can block.
-                    await anyio.to_thread.run_sync(self._show, file, number, last)
+                for number, file in files.items():
+                    if os.fstat(file.fileno()).st_size > file.tell():  # A console can block.
+                        await anyio.to_thread.run_sync(self._show, file, number, last)
                 if last:
                     return
                 with anyio.move_on_after(_TEE_SECONDS):
                     await ended.wait()
 
     def _show(self, file: BinaryIO, number: int, last: bool) -> None:
-        console = (sys.stdout if number == 1 else sys.stderr).buffer
+        console = sys.stdout if number == 1 else sys.stderr
         while line := file.readline(_LONGEST_LINE):
             if not (line.endswith(b"\n") or last or len(line) == _LONGEST_LINE):
                 file.seek(-len(line), os.SEEK_CUR)
                 return
-            with contextlib.suppress(OSError):
-                console.write(self.prefix + line.removesuffix(b"\n") + b"\n")
+            line = self.prefix + line.removesuffix(b"\n") + b"\n"
+            with contextlib.suppress(OSError, ValueError):  # It is broken, or closed.
+                if hasattr(console, "buffer"):
+                    console.buffer.write(line)
+                else:  # A notebook's takes only text.
+                    console.write(line.decode(errors="replace"))
                 console.flush()
 
 

@@ -99,7 +99,7 @@ class WorkerSpec:
             settings = {"pythonpath": path, "channel": channel, "preload": self._options.preload}
             env["ASYNCRDZV_HOOK"] = json.dumps(settings)
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_HOOK), path]))
-        return self._children.start(self._command, env, **options)
+        return self._children.start(self._command, env, cwd=self._options.cwd, **options)
 
 
 class Standby:

@@ -1,6 +1,7 @@
 """This host's workers, and the standbys that will be the next ones."""
 
 import signal
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import anyio
@@ -29,6 +30,12 @@ class StandbyPool:
         self._standby: Standby | None = None
         self._keeping = anyio.CancelScope()
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether a standby waits, with its imports made."""
+        standby = self._standby
+        return standby is not None and standby.ready.is_set() and standby.child.poll() is None
+
     async def warm_up(self) -> None:
         """Start the first, and wait for its imports."""
         standby = self._waiting()
@@ -42,6 +49,10 @@ class StandbyPool:
         standby, self._standby = self._waiting(), None
         self._keep_filled(standby)
         return standby
+
+    def put(self, standby: Standby) -> None:
+        """Begin with a standby of another pool."""
+        self._standby = standby
 
     def rest(self) -> None:
         """Start no more."""
@@ -98,27 +109,63 @@ class WorkerGroup:
         self._shutdown_timeout = options.shutdown_timeout
         self._logs = logs
         self._tasks = tasks
-        self._specs = [WorkerSpec(options, children, n, env(n)) for n in range(size)]
-        self._attempts = [0] * size
+        self._spec_of = lambda local_rank: WorkerSpec(
+            options, children, local_rank, env(local_rank)
+        )
+        self._specs = {local_rank: self._spec_of(local_rank) for local_rank in range(size)}
+        self._attempts: Counter[int] = Counter()
         self._workers: dict[int, Worker] = {}
         obstacle = obstacle_to_standbys(options)
         if obstacle and options.preload:
             raise ConfigError(f"--preload needs standbys, and there are none because {obstacle}")
         if obstacle and options.standby and not options.no_python:
             log.warning("there are no standbys, because %s", obstacle)
-        wanted = options.standby and not obstacle
-        self._pools = [StandbyPool(spec, tasks) for spec in self._specs] if wanted else []
+        self._has_standbys = options.standby and not obstacle
+        self._pools = {
+            n: StandbyPool(spec, tasks) for n, spec in self._specs.items() if self._has_standbys
+        }
+
+    def __getitem__(self, local_rank: int) -> Worker:
+        """The latest worker of that local rank."""
+        return self._workers[local_rank]
+
+    @property
+    def pids(self) -> list[int]:
+        """Those of the workers that run, by local rank."""
+        workers = sorted(self._workers.items())
+        return [each.child.pid for _, each in workers if not each.child.ended.is_set()]
+
+    def add(self, local_rank: int) -> None:
+        """Make room for another local rank. Its first worker is another's standby, if one is ready.
+
+        So the command and what is preloaded must not depend on the local rank.
+        """
+        spec = self._specs[local_rank] = self._spec_of(local_rank)
+        if self._has_standbys:
+            lender = next((pool for pool in self._pools.values() if pool.is_ready), None)
+            pool = self._pools[local_rank] = StandbyPool(spec, self._tasks)
+            if lender:
+                pool.put(lender.take())
+
+    def remove(self, local_rank: int) -> None:
+        """End the standby of a local rank that needs no more workers."""
+        if pool := self._pools.pop(local_rank, None):
+            pool.close()
 
     async def warm_up(self) -> None:
         async with anyio.create_task_group() as tasks:
-            for pool in self._pools:
+            for pool in self._pools.values():
                 tasks.start_soon(pool.warm_up)
 
     def start(self, local_rank: int, env: Mapping[str, str]) -> Worker:
         logs = self._logs.of_worker(self._attempts[local_rank], local_rank, env.get("RANK", ""))
         self._attempts[local_rank] += 1
-        env = {**env, "TORCHELASTIC_ERROR_FILE": str(logs.error_file)}
-        if self._pools:
+        env = {
+            **env,
+            "LOCAL_RANK": str(local_rank),
+            "TORCHELASTIC_ERROR_FILE": str(logs.error_file),
+        }
+        if self._has_standbys:
             standby = self._pools[local_rank].take()
             standby.release(env, logs)
             child = standby.child
@@ -147,6 +194,6 @@ class WorkerGroup:
 
     async def close(self, number: int = signal.SIGTERM) -> None:
         """End the standbys and the workers, for good."""
-        for pool in self._pools:
+        for pool in self._pools.values():
             pool.close()
         await self.stop(number)
