@@ -109,7 +109,7 @@ class WorkerGroup:
         self._shutdown_timeout = options.shutdown_timeout
         self._logs = logs
         self._tasks = tasks
-        self._spec_of = lambda local_rank: WorkerSpec(
+        self._spec_of: Callable[[int], WorkerSpec] = lambda local_rank: WorkerSpec(
             options, children, local_rank, env(local_rank)
         )
         self._specs = {local_rank: self._spec_of(local_rank) for local_rank in range(size)}
