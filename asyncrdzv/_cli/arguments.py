@@ -37,7 +37,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     defaults = argparse.Namespace(url=os.environ.get("ASYNCRDZV_URL", ""), json=False, timeout=10)
     args = parser.parse_args(argv, defaults)
-    if args.command not in ("serve", "run") and not args.url.strip():
+    if args.command not in ("serve", "run", "fetch") and not args.url.strip():
         parser.error("say where etcd is: pass --url etcd://host:2379, or set ASYNCRDZV_URL")
     return args
 
@@ -79,6 +79,10 @@ def _parser() -> _Parser:
     serve.add_argument(
         "--data-dir", type=Path, help="keep the data here, so that jobs outlast a restart"
     )
+    serve.add_argument("--cert", type=Path, help="serve TLS with this certificate, as PEM")
+    serve.add_argument("--key", type=Path, help="the certificate's private key, as PEM")
+    fetch = command("fetch", "download the etcd program ahead of time, and print its path")
+    fetch.add_argument("folder", nargs="?", type=Path, help="such as /usr/local/bin")
     status = command("status", "show all jobs, or the nodes of one", shared)
     status.add_argument("run_id", nargs="?", help="the job (default: all)")
     command("watch", "follow a job until Ctrl-C", job)

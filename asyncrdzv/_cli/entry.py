@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from asyncrdzv._cli.arguments import parse
 from asyncrdzv._cli.run import run
 from asyncrdzv._cli.serve import serve
+from asyncrdzv._local.binary import fetch_etcd
 from asyncrdzv._runtime.text import redacted
 from asyncrdzv.errors import ConfigError, EtcdConnectionError, OutcomeUnknownError, RendezvousError
 
@@ -21,7 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "run":
             return run(args)
         if args.command == "serve":
-            serve(args.host, args.port, args.data_dir)
+            serve(args.host, args.port, args.data_dir, args.cert, args.key)
+        elif args.command == "fetch":
+            print(fetch_etcd(args.folder))
         elif args.command == "metrics":
             from asyncrdzv._cli.metrics import serve_metrics
 

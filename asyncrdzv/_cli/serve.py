@@ -5,6 +5,7 @@ import fcntl
 import ipaddress
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,28 +15,53 @@ from asyncrdzv._runtime import handle_of
 from asyncrdzv.errors import ConfigError, RendezvousError
 
 
-def serve(host: str, port: int, data_dir: Path | None) -> None:
-    address = resolve(host)
+def serve(host: str, port: int, data_dir: Path | None, cert: Path | None, key: Path | None) -> None:
+    address, tls_flags = resolve(host), _tls_flags(cert, key)
     if data_dir:
         data_dir = data_dir.expanduser().absolute()
     with (
         until_told_to_end(),
         _claimed(data_dir),
-        custom_etcd(host=str(address), port=port, data_dir=data_dir) as etcd,
+        custom_etcd(
+            host=str(address),
+            port=port,
+            data_dir=data_dir,
+            tls=bool(tls_flags),
+            flags=lambda _: tls_flags,
+        ) as etcd,
     ):
         kept = f"its data stays in {data_dir}" if data_dir else "its data is then deleted"
         note = f"asyncrdzv: etcd serves until Ctrl-C; {kept}"
         if not address.is_loopback:
             note += ". Anyone who can reach its port can read and change every job"
         print(note, file=sys.stderr)
-        print(reachable(etcd.url, address), flush=True)
+        # A certificate lists the name that the user knows, and seldom the address behind it.
+        by_name = tls_flags and ":" not in host
+        url = etcd.url.replace(str(address), host.strip(), 1) if by_name else etcd.url
+        print(reachable(url, address), flush=True)
         raise handle_of(etcd.members[0]).wait_for_exit()
+
+
+def _tls_flags(cert: Path | None, key: Path | None) -> list[str]:
+    if cert is None and key is None:
+        return []
+    if cert is None or key is None:
+        raise ConfigError("--cert and --key go together; give both")
+    cert, key = cert.expanduser().absolute(), key.expanduser().absolute()
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise ConfigError(
+            "--cert and --key must be PEM files, with a key that is not encrypted and belongs to "
+            f"the certificate: {error.strerror}"
+        ) from None
+    return [f"--cert-file={cert}", f"--key-file={key}"]
 
 
 def reachable(url: str, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> str:
     """Other machines cannot connect to 'every interface', so give them this one's name."""
     if address.is_unspecified:
-        return f"etcd://{socket.gethostname()}:{url.rpartition(':')[2]}"
+        return f"{url.partition(':')[0]}://{socket.gethostname()}:{url.rpartition(':')[2]}"
     return url
 
 

@@ -72,6 +72,10 @@ def job(status: Status) -> RenderableType:
         )
         for node in sorted(roles, key=lambda node: (node.rank is None, node.rank))
     ]
+    rows += (
+        ("-", printable(n.node_id or "-"), printable(n.host), _left_out(n.reason), "")
+        for n in status.left_out
+    )
     if not rows:
         return facts
     stacks = [Text(), Text(str(status.stall).partition("\n")[2])] if status.stall else []
@@ -82,6 +86,10 @@ def history(history: History) -> RenderableType:
     table = _table([name.upper() for name in past.COLUMNS], map(past.cells, history.rounds))
     above: list[RenderableType] = [table, ""] if history.rounds else []
     return Group(*above, *map(Text, [*past.summary(history), *past.details(history)]))
+
+
+def _left_out(reason: str) -> Text:
+    return Text(f"left out: {reason}", "red")
 
 
 def _headline(status: Status) -> str:

@@ -9,6 +9,7 @@ from collections import deque
 from attrs import evolve
 
 from asyncrdzv._etcd import KeyValue, Span, Update, Watch, ops
+from asyncrdzv._job.left_out import left_out
 from asyncrdzv._job.status import Event, EventKind, Status
 from asyncrdzv._job.view import JobView
 from asyncrdzv._protocol.records import DamagedError, decode
@@ -23,7 +24,7 @@ _ANSWER_SECONDS = 0.5
 async def read_status(job: JobHandle, deadline: Deadline) -> Status:
     reads = ops.get(job.overview), ops.get(job.keys.training_record)
     listed = (await job.connection.read(*reads, deadline=deadline)).by_key()
-    status = JobView(job, listed).status()
+    status = evolve(JobView(job, listed).status(), left_out=await left_out(job, listed, deadline))
     if not (record := listed.get(job.keys.training_record)):
         return status
     if status.state in ("current", "outdated"):

@@ -29,6 +29,9 @@ class Status:
         spares: The nodes that wait in `join()` without a rank.
         waiting_for: The members that must rejoin or go before the next round can form.
         incomplete: With `nodes_per_host`, the nodes whose host is not whole.
+        left_out: The nodes that the run goes on without, as `"unreachable"`, `"hung"` or
+            `"unhealthy"`, until they or a successor on their host are back. Only `Job.status`
+            asks for this.
         coordinator: The id of the node that plans the rounds.
         change: What first disturbed the round.
         stall: The ranks that keep the others waiting in a collective, if any.
@@ -51,6 +54,7 @@ class Status:
     spares: tuple[Node, ...] = ()
     waiting_for: tuple[Node, ...] = ()
     incomplete: tuple[Node, ...] = ()
+    left_out: tuple[Ending, ...] = ()
     coordinator: str | None = None
     change: Change | None = None
     stall: Stall | None = None
@@ -71,6 +75,7 @@ class Status:
             (node.rank, node.node_id, node.host, note, ", ".join(map("=".join, node.meta.items())))
             for node, note in sorted(notes.items(), key=lambda n: (n[0].rank is None, n[0].rank))
         ]
+        rows += ((None, n.node_id, n.host, f"left out: {n.reason}", "") for n in self.left_out)
         caption = f"Job {self.run_id}: {self.state}" + f", round {self.round}" * bool(self.round)
         caption += "" if self.commits is None else f", at commit {self.commits:,}"
         table = html_table(caption, ("rank", "node", "host", "state", "meta"), rows)

@@ -31,31 +31,49 @@ def find_etcd() -> str:
         )
     if found := shutil.which("etcd"):
         return os.path.abspath(found)
-    if not (find_spec("rattler") and find_spec("platformdirs")):
-        raise ConfigError(
-            f"there is no etcd on PATH. {_REMEDY}. With asyncrdzv's extra [local] "
-            "(`pip install py-rattler platformdirs`), it is downloaded for you"
-        )
-    return _cached()
-
-
-def _cached() -> str:
+    _check_extra("there is no etcd on PATH")
     import platformdirs
 
     target = platformdirs.user_cache_path("asyncrdzv").absolute() / "etcd"
     if not target.exists():
         log.warning("there is no etcd on PATH; installing %s's build as %s", CHANNEL, target)
-        # In a process of its own, since rattler needs an event loop and leaves threads behind.
-        script = Path(__file__).with_name("install.py")
-        done = subprocess.run(
-            [sys.executable, "-P", script, CHANNEL, target],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-        if not target.exists():
-            raise RendezvousError(
-                f"could not install etcd from {CHANNEL}: {done.stderr.strip()}\n{_REMEDY}"
-            )
+        _download(target)
     return str(target)
+
+
+def fetch_etcd(folder: Path | None) -> str:
+    """The program in `folder`, which is downloaded if need be. Without a folder, `find_etcd`."""
+    if folder is None:
+        return find_etcd()
+    target = folder.expanduser().absolute() / "etcd"
+    if not target.exists():
+        _check_extra("etcd cannot be downloaded")
+        _download(target)
+    if not shutil.which(target):
+        raise ConfigError(f"{target} is there already, and is no program; choose another folder")
+    return str(target)
+
+
+def _check_extra(problem: str) -> None:
+    if not (find_spec("rattler") and find_spec("platformdirs")):
+        raise ConfigError(
+            f"{problem}. {_REMEDY}. With asyncrdzv's extra [local] "
+            "(`pip install py-rattler platformdirs`), it is downloaded for you"
+        )
+
+
+def _download(target: Path) -> None:
+    # In a process of its own, since rattler needs an event loop and leaves threads behind.
+    script = Path(__file__).with_name("install.py")
+    done = subprocess.run(
+        [sys.executable, "-P", script, CHANNEL, target],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if not target.exists():
+        raise RendezvousError(
+            f"could not install etcd from {CHANNEL}: {done.stderr.strip()}\n{_REMEDY}. For a "
+            "machine with no network, run `asyncrdzv fetch FOLDER` on one that has"
+        )

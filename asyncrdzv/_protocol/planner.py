@@ -251,6 +251,7 @@ class Planner:
         else:
             survivors = {self.round.ranks[each]: member for each, member in self.rejoined.items()}
             roster = ranks.assign(survivors, self._eligible(held), size)
+        roster = ranks.by_node_rank(roster, self.settings.nodes_per_host or 1)
         entries = tuple(member.roster_entry for member in roster)
         lost, small_leases = self._unnamed_losses(), all(each.small_leases for each in roster)
         return Round(self.round.number + 1, entries, roster[0].master, lost, small_leases)

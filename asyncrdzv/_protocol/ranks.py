@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 #: So many nodes try at once to become the coordinator, and so many watch one that has no rank.
 FIRST_IN_LINE = 3
+#: The entry of a node's `meta` with the launcher's `--node-rank`.
+NODE_RANK = "asyncrdzv.node_rank"
 
 
 def assign(survivors: Mapping[int, Member], newcomers: Iterable[Member], size: int) -> list[Member]:
@@ -32,6 +34,24 @@ def place(
     arriving = heapq.nsmallest(size - len(staying), newcomers, key=turn)
     filling = iter(moving + arriving)
     return [ranked[rank] if rank in ranked else next(filling) for rank in range(size)]
+
+
+def by_node_rank(roster: list[Member], nodes_per_host: int) -> list[Member]:
+    """Move each host to the place that its `NODE_RANK` names. The rest keep their order.
+
+    Of two hosts that name the same place, the earlier one gets it.
+    """
+    hosts = [roster[at : at + nodes_per_host] for at in range(0, len(roster), nodes_per_host)]
+    free = {str(place) for place in range(len(hosts))}
+    placed, rest = {}, []
+    for host in hosts:
+        if (wanted := host[0].meta.get(NODE_RANK, "")) in free:
+            free.remove(wanted)
+            placed[int(wanted)] = host
+        else:
+            rest.append(host)
+    filling = iter(rest)
+    return [member for place in range(len(hosts)) for member in placed.get(place) or next(filling)]
 
 
 def place_in_line(me: Member, round: Round | None, settings: Settings) -> int:

@@ -51,7 +51,10 @@ def build(kind: Callable[..., F], env: Mapping[str, str], overrides: Mapping[str
             f"from_env() needs {', '.join(missing)} in the environment; start this script with "
             "`asyncrdzv run --in-process`, or set them, or pass url, run_id and min_nodes"
         )
-    arguments = {**_arguments(env), **overrides}
+    given = _arguments(env)
+    arguments = {**given, **overrides}
+    if "meta" in given and isinstance(meta := arguments["meta"] or {}, Mapping):
+        arguments["meta"] = {**given["meta"], **meta}  # The launcher's has `--node-rank`.
     rendezvous = kind(**arguments)
     if HEARTBEAT_SOCKET in env:
         handle_of(rendezvous).send_heartbeat_to(env[HEARTBEAT_SOCKET], arguments["url"])

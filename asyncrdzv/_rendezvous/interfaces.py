@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
 import ipaddress
 import socket
@@ -44,6 +45,17 @@ def usable_interfaces() -> list[Interface]:
             if not (first.is_loopback or (first.is_link_local and first.version == 6)):
                 found.append(Interface(name, addresses[0], addresses))
     return found
+
+
+def is_served_on(interface: Interface, port: int) -> bool:
+    """Whether a server of this machine listens on that port of the interface. Sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in interface.address else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((interface.address, port))
+        except OSError as error:
+            return error.errno == errno.EADDRINUSE
+    return False
 
 
 def owners(interfaces: list[Interface], addresses: Iterable[str | None]) -> list[Interface]:

@@ -7,6 +7,7 @@ import pytest
 
 from tests.hosts.crew import LEFT_OUT, LIFELINE
 from tests.hosts.programs import agent, summer, trainer
+from tests.support import python
 
 #: For collectives that a test has to wait out.
 TIMEOUT = 4
@@ -19,6 +20,11 @@ both_launchers = pytest.mark.parametrize("program", [trainer, agent])
 def is_told(crew, name, unreachable):
     warning = crew.journal.wait_for("warning", node=name, matching=LEFT_OUT)
     assert any(crew[other].address in warning.text for other in unreachable), warning.text
+
+
+def shown_status(crew):
+    command = "-m", "asyncrdzv._cli", "status", "job", "--url", crew.site.url
+    return crew.site.etcd_host.call(python, *command).stdout
 
 
 def stay_until_healed(crew, fault, stayed, everyone):
@@ -41,7 +47,10 @@ def test_a_firewalled_newcomer(crew, program):
     crew.start(program, "c", 2, 3, last_call=0)
     is_told(crew, "c", "ab")
     crew.world("ab", since=since)
+    [row] = (line for line in shown_status(crew).splitlines() if "left out" in line)
+    assert (row.split()[:2], row.split()[-1]) == (["-", "c"], "unreachable")
     stay_until_healed(crew, fault, "ab", "abc")
+    assert "left out" not in shown_status(crew)
 
 
 @pytest.mark.parametrize(("program", "victim"), [(trainer, "a"), (trainer, "c"), (agent, "a")])

@@ -43,6 +43,8 @@ def test_a_death_an_arrival_and_a_drain_cost_no_restart_and_the_history_names_th
     assert "saved" in comes.output
     [worker] = launchers.world(stays)
     assert worker.restarts == 0
+    assert "'b' (rank 1) died" in stays.output
+    assert "'c' (rank 1) died" not in stays.output
     launchers.complete([worker], stays)
     assert launchers.endings() == [
         ("died", "b"),
@@ -126,6 +128,8 @@ def test_a_host_that_fails_its_health_check_stays_out_and_the_history_says_so(la
     assert worker.alive
     assert not launchers.ever_started(slow)
 
+    left_out = bridge.block(launchers.job.status()).left_out
+    assert [(each.host, each.reason) for each in left_out] == [(h, "unhealthy") for h in "bc"]
     history = launchers.history()
     assert launchers.endings() == [("unhealthy", "b")]
     assert [(check.host, check.detail) for check in history.failed_checks] == [

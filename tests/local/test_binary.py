@@ -12,6 +12,7 @@ import pytest
 
 from asyncrdzv import ConfigError, LocalEtcd, RendezvousError
 from asyncrdzv._local import binary
+from tests.cli.command import run_blocking
 
 PROGRAM = "#!/bin/sh\necho not etcd at all\nexit 3\n"
 
@@ -98,3 +99,14 @@ def test_a_failed_download_gives_the_install_commands_and_may_be_tried_again(cha
         binary.find_etcd()
     channel.write_bytes(whole)
     assert Path(binary.find_etcd()).read_text() == PROGRAM
+
+
+def test_fetch_puts_it_where_a_machine_with_no_network_finds_it(channel, tmp_path):
+    fetched = run_blocking("fetch", "~/bin")
+    assert (fetched.code, fetched.out) == (0, f"{tmp_path}/bin/etcd\n")
+    channel.unlink()
+    assert binary.find_etcd() == fetched.out.strip()
+    assert run_blocking("fetch").out == run_blocking("fetch", tmp_path / "bin").out == fetched.out
+
+    (tmp_path / "etcd").mkdir()
+    assert "is no program" in run_blocking("fetch", tmp_path).err

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from asyncrdzv._protocol.ranks import neighbours
-from asyncrdzv._protocol.records import RosterEntry, Round
+from asyncrdzv._protocol.ranks import NODE_RANK, by_node_rank, neighbours
+from asyncrdzv._protocol.records import Member, RosterEntry, Round
 
 
 @pytest.mark.parametrize("hosts", ["a", "aa", "ab", "aaaaaa", "aaaabbbb", "abababab", "aaabbbccd"])
@@ -28,3 +28,20 @@ def test_with_one_node_on_each_host_half_of_them_can_die_in_a_row_and_be_seen(si
         dead = {(first + each) % size for each in range(size // 2)}
         living = set(range(size)) - dead
         assert dead <= {each.registration for rank in living for each in neighbours(round, rank)}
+
+
+@pytest.mark.parametrize("per_host", [1, 2])
+@pytest.mark.parametrize(
+    ("node_ranks", "order"),
+    [("201", "bca"), ("--0", "cab"), ("000", "abc"), ("911", "abc"), ("22-", "bca")],
+)
+def test_hosts_get_the_places_that_their_node_ranks_name(node_ranks, order, per_host):
+    roster = [
+        Member(f"{host}{n}", 0, host, {} if rank == "-" else {NODE_RANK: rank})
+        for host, rank in zip("abc", node_ranks, strict=True)
+        for n in range(per_host)
+    ]
+
+    placed = [member.node_id for member in by_node_rank(roster, per_host)]
+
+    assert placed == [f"{host}{n}" for host in order for n in range(per_host)]

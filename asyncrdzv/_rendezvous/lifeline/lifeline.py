@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from asyncrdzv._protocol.records import LifelineOptions, RosterEntry
 from asyncrdzv._rendezvous.config import Config, roster_excess
-from asyncrdzv._rendezvous.interfaces import is_loopback, usable_interfaces
+from asyncrdzv._rendezvous.interfaces import is_loopback, is_served_on, usable_interfaces
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
 from asyncrdzv._rendezvous.lifeline import challenge
 from asyncrdzv._rendezvous.lifeline.listener import Listener
@@ -107,7 +107,10 @@ class Lifeline:
         """The peers may be on another network than etcd, so it takes the other interfaces too."""
         if route is None:
             raise OSError("no route to etcd")
-        interfaces = [] if is_loopback(route) else usable_interfaces()
+        interfaces = usable_interfaces()
+        if is_loopback(route):  # Other hosts can take part only where this machine serves etcd.
+            etcd_port = self._job.url.cluster.endpoints[0].port
+            interfaces = [each for each in interfaces if is_served_on(each, etcd_port)]
         others = [each.address for each in interfaces if route not in each.all_addresses]
         self._other_hosts = others[:_MOST_OTHER_HOSTS]
         return Listener(route, port, self._registration, self._tasks, everywhere=bool(others))

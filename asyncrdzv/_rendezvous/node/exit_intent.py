@@ -5,6 +5,9 @@ from collections.abc import Callable
 from asyncrdzv._protocol.history import ExitReason
 from asyncrdzv._runtime import log
 
+#: The reasons of a node that stops because a signal or an operator has told it to.
+ASKED_TO_GO = "drained", "preempted"
+
 
 class ExitIntent:
     """Shared by a node's registrations and its adapter. Any thread may use it."""
@@ -22,11 +25,7 @@ class ExitIntent:
 
     def take(self, *, leaving: bool) -> ExitReason | None:
         """The reason for a leave or a rejoin. A node that is to go may have to rejoin first."""
-        if (
-            not leaving
-            and self._exit_reason
-            and self._exit_reason.reason in ("drained", "preempted")
-        ):
+        if not leaving and self._exit_reason and self._exit_reason.reason in ASKED_TO_GO:
             return None
         exit_reason, self._exit_reason = self._exit_reason, None
         return exit_reason

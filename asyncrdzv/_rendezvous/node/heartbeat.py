@@ -9,6 +9,7 @@ from attrs import asdict, evolve, field, frozen
 
 from asyncrdzv._protocol.life import GONE, REGISTERED, Phase
 from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
+from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import Task, bridge
 
 HEARTBEAT_SECONDS = 0.25
@@ -24,6 +25,9 @@ class Heartbeat:
     node_id: str
     #: Its latest, if it has ever had one.
     rank: int | None = None
+    #: The fencing token and the size of the round in which it had that rank.
+    token: int = 0
+    world_size: int = 0
     #: As far as it knows, it has a key in etcd.
     registered: bool = False
     #: It was removed as hung or as a straggler, and has not called `join` since.
@@ -57,11 +61,13 @@ class HeartbeatSender:
         self._exit_intent = exit_intent
         self._repeating: Task | None = None
 
-    def note(self, phase: Phase, rank: int | None, *, ousted: bool) -> None:
+    def note(self, phase: Phase, round: RoundState | None, *, ousted: bool) -> None:
         last = self._heartbeat
+        if round:
+            size = len(round.record.roster)
+            last = evolve(last, rank=round.rank, token=round.token, world_size=size)
         self._heartbeat = evolve(
             last,
-            rank=last.rank if rank is None else rank,
             registered=phase in REGISTERED and phase is not Phase.REGISTERING,
             left_out=ousted and phase is Phase.LOST,
             evicted=phase is Phase.EVICTED,

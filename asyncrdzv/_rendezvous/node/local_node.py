@@ -138,8 +138,7 @@ class LocalNode:
             self.connectivity.close()
             self.exit_intent.take(leaving=True)
         if self.heartbeat and (latest := self._registration):
-            rank = latest.round.rank if latest.round else None
-            self.heartbeat.note(self.phase, rank, ousted=latest.straggled)
+            self.heartbeat.note(self.phase, latest.round, ousted=latest.straggled)
         self._phase_changed.notify()
 
     def _carry_out(self, action: Action, in_good_order: bool, patience: float) -> None:

@@ -18,7 +18,7 @@ from asyncrdzv._rendezvous.job_handle import JobHandle, put
 from asyncrdzv._rendezvous.lifeline import Lifeline
 from asyncrdzv._rendezvous.node.admission import Admission, PastRegistration
 from asyncrdzv._rendezvous.node.control_mirror import ControlMirror, RolledBackError
-from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
+from asyncrdzv._rendezvous.node.exit_intent import ASKED_TO_GO, ExitIntent
 from asyncrdzv._rendezvous.node.waiting import explain_wait, why_spare
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._rendezvous.store_leases import wants_small_leases
@@ -254,10 +254,12 @@ class Registration:
             if self._granted:
                 job, me = self._job, self._lease.id
                 notes = job.exit_reason(me, exit_reason, self.round.lease) if self.round else []
-                if in_good_order:
+                if in_good_order or (exit_reason and exit_reason.reason in ASKED_TO_GO):
                     # A member's mark lasts for its round. Anyone else's only informs observers.
                     token, lease = (working.token, working.lease) if working else (0, me)
-                    notes.append(put(job.keys.left(me), Departure("left", me, token), lease))
+                    # Without the token, the round breaks as after a death, and the node has "left".
+                    mark = Departure("left", me, token if in_good_order else 0)
+                    notes.append(put(job.keys.left(me), mark, lease))
                 was_last = await job.depart(self._me, notes, deadline)
                 revoked = True
                 if was_last:
