@@ -80,6 +80,7 @@ class JobKeys:
         self.rounds = root + b"rounds/"
         self.training_record = root + b"training/record"
         self.training_question = root + b"training/asked"
+        self.training_holders = root + b"training/holders/"
 
     def member(self, node_id: str) -> bytes:
         return self.members + escape_id(node_id)

@@ -25,6 +25,8 @@ class PeerInfo:
     greeting: str
     #: Counts the rounds that it has trained in, going on from its peers' count. 0 for a newcomer.
     seniority: int
+    #: Under `run_elastic`: its training protocol, and the token of the last round it trained in.
+    training: tuple[int, int] = (0, 0)
 
     def dump(self) -> dict[str, Any]:
         return asdict(self)
@@ -33,7 +35,9 @@ class PeerInfo:
     def load(cls, fields: Any) -> Self:
         addresses = tuple(str(ipaddress.ip_address(each)) for each in fields["addresses"])
         port, seniority = int(fields["port"]), int(fields["seniority"])
-        return cls(addresses[:MOST_ADDRESSES], port, str(fields["greeting"]), seniority)
+        protocol, token = map(int, fields.get("training", (0, 0)))
+        greeting = str(fields["greeting"])
+        return cls(addresses[:MOST_ADDRESSES], port, greeting, seniority, (protocol, token))
 
 
 class AddressGroup(NamedTuple):

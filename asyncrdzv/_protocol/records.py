@@ -22,6 +22,9 @@ FORMAT = 1
 #: That of a run with `nodes_per_host`. It turns away the first release, whose coordinator would
 #: ignore the field, and so break the rule.
 WHOLE_HOSTS_FORMAT = 1.1
+#: That of the notice to ranks whose training protocol has no number. Their releases cannot read
+#: it, and so leave with an error that asks for an upgrade.
+REFUSAL_FORMAT = 1.2
 
 State = Literal["current", "outdated", "broken", "over"]
 Reason = Literal["died", "left", "arrived", "rejoined", "evicted", "finished"]
@@ -49,7 +52,7 @@ def decode(load: Callable[[Any], T], key: bytes, value: bytes) -> T:
     name = key.decode(errors="replace")
     try:
         fields = json.loads(value.decode())
-        if (version := fields.get("format", FORMAT)) > WHOLE_HOSTS_FORMAT:
+        if (version := fields.get("format", FORMAT)) > REFUSAL_FORMAT:
             raise DamagedError(
                 f"{name!r} in etcd has format {version}, and this asyncrdzv reads format {FORMAT}; "
                 "upgrade asyncrdzv on this node, or use another run_id"

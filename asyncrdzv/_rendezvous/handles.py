@@ -141,14 +141,20 @@ class RoundHandle:
     async def all_gather(self, name: str, value: bytes, deadline: Deadline) -> list[bytes]:
         return await self._gathers.all_gather(name, value, deadline)
 
-    async def connect(self, barrier: str, only_interface: str | None, deadline: Deadline) -> Route:
+    async def connect(
+        self,
+        barrier: str,
+        only_interface: str | None,
+        deadline: Deadline,
+        training: tuple[int, int] = (0, 0),
+    ) -> Route:
         """A barrier, at which the ranks also test whether and how they can connect for training.
 
         If some cannot, it raises `StaleRoundError` on all. Those have then left the job, and their
         next `join` waits until they can. `only_interface` is the user's choice, if there is one.
         """
         return await self._connectivity.test(
-            self._round, self._gathers, barrier, only_interface, deadline
+            self._round, self._gathers, barrier, only_interface, deadline, training
         )
 
     @contextlib.contextmanager

@@ -47,12 +47,13 @@ class Connectivity:
         barrier: str,
         only_interface: str | None,
         deadline: Deadline,
+        training: tuple[int, int],
     ) -> Route:
         """Raises `StaleRoundError` on every rank if some cannot connect."""
         round.check()
         prober = self._prober = self._prober or Prober(self._tasks)
         survey = Survey(round, gathers, prober, self._seniority)
-        outcome = await survey.run(barrier, only_interface, deadline)
+        outcome = await survey.run(barrier, only_interface, deadline, training)
         if not outcome.trouble:
             self._seniority, self._failures = outcome.seniority, 0
             return outcome.route

@@ -16,6 +16,8 @@ class ExitIntent:
         self._exit_reason: ExitReason | None = None
         #: An operator has asked the node to go.
         self.drained = False
+        #: The job may need shards that only this process holds, so its launcher must not kill it.
+        self.holds_shards = False
         #: What makes the program leave as on a preemption. An adapter sets it before `join`.
         self.on_drain: Callable[[], object] | None = None
 

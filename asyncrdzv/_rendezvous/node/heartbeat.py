@@ -85,4 +85,6 @@ class HeartbeatSender:
                 return
 
     def _send(self) -> bool:
-        return evolve(self._heartbeat, drained=self._exit_intent.drained).send(self._path)
+        beat, intent = self._heartbeat, self._exit_intent
+        left_out = beat.left_out and not intent.holds_shards
+        return evolve(beat, drained=intent.drained, left_out=left_out).send(self._path)

@@ -26,6 +26,8 @@ class Route(NamedTuple):
     rank_zero: dict[str, str] | None = None
     #: Some rank is of the first release, and takes no part in anything newer.
     mixed: bool = False
+    #: Each rank's `PeerInfo.training`, if their protocols differ. Then nothing has been tested.
+    protocols: Sequence[tuple[int, int]] = ()
 
 
 class SurveyResult(NamedTuple):
@@ -53,14 +55,22 @@ class Survey:
         self._seniority = seniority
 
     async def run(
-        self, barrier: str, only_interface: str | None, deadline: Deadline
+        self,
+        barrier: str,
+        only_interface: str | None,
+        deadline: Deadline,
+        training: tuple[int, int],
     ) -> SurveyResult:
         """Meet the others at `barrier`. `only_interface` is the user's choice, if there is one."""
         expected, own = await self._own_interfaces(only_interface)
         prober = self._prober
-        mine = PeerInfo(tuple(own), prober.port, prober.greeting, self._seniority)
+        mine = PeerInfo(tuple(own), prober.port, prober.greeting, self._seniority, training)
         notes = await self._gathers.barrier_with_notes(barrier, encode(mine.dump()), deadline)
         peers = [decode(PeerInfo.load, barrier.encode(), note) for note in notes if note]
+        numbers = (peer.training for peer in peers)
+        protocols = [next(numbers) if note else (0, 0) for note in notes]
+        if any(protocol != training[0] for protocol, _ in protocols):
+            return SurveyResult(Route(protocols=protocols), seniority=self._seniority)
         seniority = 1 + max(peer.seniority for peer in peers)
         if len(peers) < len(notes) or not all(peer.addresses for peer in peers):
             return SurveyResult(Route(expected, mixed=len(peers) < len(notes)), seniority=seniority)
