@@ -34,6 +34,7 @@ _LAZY = {
     "Node": "_rendezvous",
     "PastRound": "_job",
     "Rendezvous": "_rendezvous",
+    "Report": "_job",
     "Stall": "_rendezvous",
     "Status": "_job",
     "Store": "_store",
@@ -48,6 +49,7 @@ if _TYPE_CHECKING:
         History,
         Job,
         PastRound,
+        Report,
         Status,
         list_jobs,
     )
@@ -97,6 +99,7 @@ __all__ = [
     "QueueEmptyError",
     "Rendezvous",
     "RendezvousError",
+    "Report",
     "StaleRoundError",
     "Stall",
     "StateLostError",

@@ -91,6 +91,10 @@ def _parser() -> _Parser:
     whom = drain.add_mutually_exclusive_group(required=True)
     whom.add_argument("node_id", nargs="?", help="the node")
     whom.add_argument("--host", help="all of the job's nodes on this host")
+    resize = command("resize", "change the range of a live job; surplus ranks become spares", job)
+    resize.add_argument("--min-nodes", type=int, metavar="N", help="(default: as it is)")
+    resize.add_argument("--max-nodes", type=int, metavar="N", help="(default: as it is)")
+    command("checkpoint", "save at the job's next commit, and print where", job)
     metrics = command("metrics", "serve all jobs' figures to Prometheus", shared)
     metrics.add_argument(
         "--host",

@@ -14,8 +14,8 @@ from asyncrdzv._cli import views
 from asyncrdzv._etcd import parse_url
 from asyncrdzv._job import Job, Status, list_jobs
 from asyncrdzv._rendezvous.reports import some
-from asyncrdzv._runtime.text import redacted
-from asyncrdzv.errors import RendezvousError
+from asyncrdzv._runtime.text import printable, redacted
+from asyncrdzv.errors import ConfigError, RendezvousError
 
 
 async def status(args: Namespace) -> None:
@@ -61,7 +61,7 @@ async def watch(args: Namespace) -> None:
             async for event in events:
                 latest = event.status
                 if args.json:
-                    print(json.dumps(attrs.asdict(event)), flush=True)
+                    print(_json(attrs.asdict(event)), flush=True)
                 else:
                     console.print(views.event(event), soft_wrap=True)
     finally:
@@ -101,6 +101,20 @@ def _on_host(status: Status, host: str) -> list[str]:
     )
 
 
+async def resize(args: Namespace) -> None:
+    if args.min_nodes is None and args.max_nodes is None:
+        raise ConfigError("resize needs --min-nodes, --max-nodes or both")
+    await _job(args).resize(min_nodes=args.min_nodes, max_nodes=args.max_nodes)
+    now = await _job(args).status()
+    done = {"run_id": args.run_id, "min_nodes": now.min_nodes, "max_nodes": now.max_nodes}
+    _report(args, done, f"job {args.run_id!r} now takes {now.min_nodes} to {now.max_nodes} nodes")
+
+
+async def checkpoint(args: Namespace) -> None:
+    path = await _job(args).checkpoint()
+    _report(args, {"run_id": args.run_id, "checkpoint": path}, printable(path))
+
+
 async def evict(args: Namespace) -> None:
     await _job(args).evict(args.node_id)
     done = {"run_id": args.run_id, "evicted": args.node_id}
@@ -135,9 +149,14 @@ def _job(args: Namespace) -> Job:
 
 def _report(args: Namespace, data: object, shown: RenderableType) -> None:
     if args.json:
-        print(json.dumps(data, indent=2), flush=True)
+        print(_json(data, indent=2), flush=True)
     else:
         _console().print(Text(shown) if isinstance(shown, str) else shown)
+
+
+def _json(data: object, indent: int | None = None) -> str:
+    """A reported loss may be NaN, for which JSON has no number. It becomes the text "NaN"."""
+    return json.dumps(json.loads(json.dumps(data), parse_constant=str), indent=indent)
 
 
 class _Console(Console):

@@ -96,6 +96,9 @@ class JobsCollector(Collector):
         spares = gauge("spares", "The nodes that wait without a rank.")
         stall = gauge("stall_seconds", "How long ranks have waited for a hung one, or 0.")
         commits = gauge("commits", "How far run_elastic has come.")
+        reported = GaugeMetricFamily(
+            "asyncrdzv_report", "The latest numbers from state.report.", labels=["run_id", "name"]
+        )
         lost = CounterMetricFamily(
             "asyncrdzv_lost_seconds", "The time that regroups have cost.", labels=["run_id"]
         )
@@ -109,7 +112,9 @@ class JobsCollector(Collector):
             stall.add_metric(job, status.stall.seconds if status.stall else 0)
             if status.commits is not None:
                 commits.add_metric(job, status.commits)
+            for name, number in status.report.values.items() if status.report else ():
+                reported.add_metric([*job, name], number)
             lost.add_metric(job, totals.seconds_lost)
             for cause, count in sorted(totals.regroups.items()):
                 regroups.add_metric([*job, cause], count)
-        yield from (size, spares, stall, commits, lost, regroups)
+        yield from (size, spares, stall, commits, reported, lost, regroups)

@@ -48,6 +48,7 @@ def job(status: Status) -> RenderableType:
         "state": _colored(status.state) + _headline(status),
         "round": status.round and f"{status.round}, with a world size of {status.world_size}",
         "progress": status.commits is not None and f"commit {status.commits:,}",
+        "report": status.report,
         "last change": _last_change(status),
         "size": status.min_nodes and _size(status),
         "waiting for": _awaited(status),
@@ -128,6 +129,8 @@ def _happening(event: Event) -> str:
             return f"{name} is {status.state}{round}" + (awaited and f"; waiting for {awaited}")
         case "started":
             return f"a run of size {_size(status)}"
+        case "resized":
+            return f"to a size of {_size(status)}"
         case "round":
             return f"{status.round}, with a world size of {status.world_size}: {ranks}"
         case "stalled":

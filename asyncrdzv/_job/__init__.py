@@ -4,5 +4,16 @@ from asyncrdzv._job.history import History, PastRound
 from asyncrdzv._job.job import Job, list_jobs
 from asyncrdzv._job.status import Event, Status
 from asyncrdzv._protocol.history import Ending, FailedCheck
+from asyncrdzv._protocol.steering import Report
 
-__all__ = ["Ending", "Event", "FailedCheck", "History", "Job", "PastRound", "Status", "list_jobs"]
+__all__ = [
+    "Ending",
+    "Event",
+    "FailedCheck",
+    "History",
+    "Job",
+    "PastRound",
+    "Report",
+    "Status",
+    "list_jobs",
+]

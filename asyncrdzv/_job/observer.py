@@ -64,6 +64,11 @@ class Observer:
         self._ready: deque[Event] = deque()
         self._must_list = False
 
+    @property
+    def status(self) -> Status | None:
+        """The job as of the updates that `next` has taken in, once it has listed them."""
+        return self._view.status() if self._view and not self._must_list else None
+
     async def close(self) -> None:
         if self._watch:
             self._watch.close()

@@ -1,19 +1,25 @@
 """What an operator does to a job from outside, and the search for jobs."""
 
+import asyncio
 import contextlib
+
+from attrs import evolve
 
 from asyncrdzv._etcd import KeyValue, LeaseGoneError, Span, Url, connect, laps, ops, revoke
 from asyncrdzv._protocol.keys import jobs_root, unescape
-from asyncrdzv._protocol.records import Member, Ousted, decode
+from asyncrdzv._protocol.records import Member, Ousted, Settings, decode
+from asyncrdzv._rendezvous.config import check_fits_roster, checked_settings
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed, put
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import RendezvousError
 
+_POLL_SECONDS = 0.05
+
 
 async def evict(job: JobHandle, node_id: str, deadline: Deadline) -> None:
     for _ in laps(deadline, f"evicting {node_id!r} from {job}"):
-        listed = await _live_run(job, deadline)
+        listed = await live_run(job, deadline)
         holder = _holder(job, listed, node_id)
         with contextlib.suppress(LeaseGoneError):
             if await job.evict("evicted", holder, listed[job.keys.run], deadline):
@@ -23,7 +29,7 @@ async def evict(job: JobHandle, node_id: str, deadline: Deadline) -> None:
 async def drain(job: JobHandle, node_id: str, deadline: Deadline) -> None:
     key = job.keys.member(node_id)
     for _ in laps(deadline, f"draining {node_id!r} of {job}"):
-        holder = _holder(job, await _live_run(job, deadline), node_id)
+        holder = _holder(job, await live_run(job, deadline), node_id)
         if not decode(Member.load, holder.key, holder.value).drains:
             raise RendezvousError(
                 f"node {node_id!r} of {job} cannot be drained, since only run_elastic, torchrun "
@@ -37,9 +43,52 @@ async def drain(job: JobHandle, node_id: str, deadline: Deadline) -> None:
                 return
 
 
+async def resize(
+    job: JobHandle,
+    min_nodes: int | None,
+    max_nodes: int | None,
+    deadline: Deadline,
+    first_round: int | None = None,
+) -> Settings:
+    """Rewrite the run's settings. What is `None` stays as it is."""
+    for _ in laps(deadline, f"resizing {job}"):
+        listed = await live_run(job, deadline)
+        if job.keys.finished in listed:
+            raise job.finished_error()
+        run, members = listed[job.keys.run], members_of(job, listed)
+        old = decode(Settings.load, run.key, run.value)
+        new = checked_settings(
+            old.min_nodes if min_nodes is None else min_nodes,
+            old.max_nodes if max_nodes is None else max_nodes,
+            old.node_unit,
+            old.nodes_per_host,
+        )
+        new = evolve(new, resized=True, first_round=first_round or old.first_round)
+        if too_old := [each.node_id for each in members if not each.resizes]:
+            raise RendezvousError(
+                f"{job} cannot be resized while it has nodes of an earlier asyncrdzv "
+                f"({some(too_old)}); upgrade those, or drain or evict them"
+            )
+        for member in members:
+            check_fits_roster(member.roster_entry, new)
+        if run.version == 1:  # Its coordinator is about to move the key to the run's own lease.
+            await asyncio.sleep(_POLL_SECONDS)
+            continue
+        latest = max(kv.mod_revision for kv in listed.values())
+        unchanged = [
+            ops.written_at(run.key, run.mod_revision),
+            ops.unwritten_since(job.members, latest),
+        ]
+        with contextlib.suppress(LeaseGoneError):
+            write = put(run.key, new, run.lease)
+            if (await job.connection.txn(unchanged, [write], deadline=deadline)).succeeded:
+                break
+    return new
+
+
 async def finish(job: JobHandle, linger: float, deadline: Deadline) -> None:
     for _ in laps(deadline, f"finishing {job}"):
-        run = (await _live_run(job, deadline))[job.keys.run]
+        run = (await live_run(job, deadline))[job.keys.run]
         with contextlib.suppress(LeaseGoneError):
             if await job.finish(run, [ops.held_by(run.key, run.lease)], linger, deadline):
                 return
@@ -47,7 +96,7 @@ async def finish(job: JobHandle, linger: float, deadline: Deadline) -> None:
 
 async def reset(job: JobHandle, force: bool, deadline: Deadline) -> None:
     for _ in laps(deadline, f"resetting {job}"):
-        listed = await _list(job, deadline)
+        listed = await list_overview(job, deadline)
         if (names := _node_ids(job, listed)) and not force:
             raise RendezvousError(
                 f"{job} is live ({some(names)}); stop its nodes first, or force the reset"
@@ -78,16 +127,28 @@ async def run_ids(url: Url, deadline: Deadline) -> set[str]:
             found.add(unescape(segment))
 
 
-async def _list(job: JobHandle, deadline: Deadline) -> Listed:
+async def list_overview(job: JobHandle, deadline: Deadline) -> Listed:
     """With the values, since the leases are needed."""
     return (await job.connection.read(ops.get(job.overview), deadline=deadline)).by_key()
 
 
-async def _live_run(job: JobHandle, deadline: Deadline) -> Listed:
-    listed = await _list(job, deadline)
+async def live_run(job: JobHandle, deadline: Deadline) -> Listed:
+    listed = await list_overview(job, deadline)
     if job.keys.run not in listed or not _node_ids(job, listed):
         raise RendezvousError(f"{job} has no nodes at {job.url}; check the run_id and the prefix")
     return listed
+
+
+async def until_live(job: JobHandle, patience: float) -> None:
+    """Wait until the job has a node. `patience` is for each answer of etcd."""
+    get = ops.get(job.members, count_only=True)
+    while not (await job.connection.read(get, deadline=Deadline(patience))).found[0].count:
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def members_of(job: JobHandle, listed: Listed) -> list[Member]:
+    kvs = (kv for key, kv in listed.items() if key.startswith(job.keys.members))
+    return [decode(Member.load, kv.key, kv.value) for kv in kvs]
 
 
 def _holder(job: JobHandle, listed: Listed, node_id: str) -> KeyValue:

@@ -5,6 +5,7 @@ from typing import Literal
 from attrs import frozen
 
 from asyncrdzv._protocol.history import Ending
+from asyncrdzv._protocol.steering import Report
 from asyncrdzv._rendezvous.reports import Change, Node, Stall, html_table, html_text
 
 
@@ -38,6 +39,7 @@ class Status:
         commits: How far `run_elastic` has come. Only `Job.status` asks for this.
         round_began: When the round formed, as from `time.time()`.
         last_change: Why the round before it ended.
+        report: The latest numbers from `state.report`.
     """
 
     run_id: str
@@ -61,6 +63,7 @@ class Status:
     commits: int | None = None
     round_began: float | None = None
     last_change: Ending | None = None
+    report: Report | None = None
 
     def _repr_html_(self) -> str:
         notes = {
@@ -79,7 +82,7 @@ class Status:
         caption = f"Job {self.run_id}: {self.state}" + f", round {self.round}" * bool(self.round)
         caption += "" if self.commits is None else f", at commit {self.commits:,}"
         table = html_table(caption, ("rank", "node", "host", "state", "meta"), rows)
-        return table + (html_text(str(self.stall)) if self.stall else "")
+        return table + "".join(html_text(str(each)) for each in (self.report, self.stall) if each)
 
 
 EventKind = Literal[
@@ -93,6 +96,7 @@ EventKind = Literal[
     "changed",
     "stalled",
     "round",
+    "resized",
     "finished",
     "ended",
 ]
@@ -106,7 +110,7 @@ class Event:
         kind: `"snapshot"`; `"started"` and `"ended"` for a run; `"arrived"`, `"rejoined"`,
             `"left"`, `"died"` and `"evicted"` for a node; `"round"` for a new round; `"changed"`
             when the round's state advances; `"stalled"` when ranks are found to hold it up, and
-            when they no longer do; `"finished"`.
+            when they no longer do; `"resized"` for a new range; `"finished"`.
         node: The node concerned, if any.
         status: The job just after the event.
         revision: etcd's revision, which orders events.

@@ -5,8 +5,16 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from asyncrdzv._etcd import KeyValue
+from asyncrdzv._job.reports import batch_in
 from asyncrdzv._job.status import EventKind, Status
-from asyncrdzv._protocol.records import Changes, DamagedError, Member, decode, decode_round
+from asyncrdzv._protocol.records import (
+    Changes,
+    DamagedError,
+    Member,
+    Settings,
+    decode,
+    decode_round,
+)
 from asyncrdzv._protocol.stalls import Finding
 from asyncrdzv._protocol.view import MemberView
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
@@ -54,6 +62,7 @@ class JobView:
         self._coordinator = _node_id(listed.get(job.keys.coordinator))
         self._finding = _finding(listed.get(job.keys.stall_finding))
         self._lingers = job.keys.linger in listed
+        self._reports = batch_in(listed.get(job.keys.reports))
         self._view = self._view_of(listed) if job.keys.run in listed else None
         #: Ranks of this round as they were last seen, to describe them once they have gone.
         self._last_seen: dict[int, Member] = {}
@@ -69,11 +78,16 @@ class JobView:
                 yield "stalled", None
         elif kv.key == keys.linger:
             self._lingers = not deleted
+        elif kv.key == keys.reports:
+            self._reports = None if deleted else batch_in(kv)
         elif kv.key == keys.run:
             if deleted or view is None:
                 self._view = None if deleted else self._view_of({kv.key: kv})
                 self._sort_nodes()
                 yield "ended" if deleted else "started", None
+            elif (settings := decode(Settings.load, kv.key, kv.value)) != view.planner.settings:
+                view.planner.settings = settings
+                yield "resized", None
         elif view is None or (deleted and kv.key.startswith(keys.control)):
             return
         elif kv.key == keys.round:
@@ -128,6 +142,7 @@ class JobView:
             coordinator=self._coordinator,
             change=change_of(causes[0]) if causes else None,
             stall=self._stall(),
+            report=self._reports.reports[-1] if self._reports else None,
             round_began=round.origin.began if round.origin else None,
             last_change=round.origin.after if round.origin else None,
         )  # fmt: skip

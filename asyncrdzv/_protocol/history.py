@@ -43,7 +43,8 @@ class Ending:
         reason: What happened to the node: `"died"`, `"hung"`, `"unreachable"`, `"preempted"`,
             `"drained"`, `"evicted"`, `"arrived"`, `"error"` (it raised one), `"unhealthy"` (it
             failed a health check), `"left"`, or `"rejoined"` (it asked for a new round, as after a
-            collective's timeout). Or `"finished"`, for the whole run. Later releases may add more.
+            collective's timeout). Or `"finished"` or `"resized"`, for the whole run. Later releases
+            may add more.
         node_id: The node's name, or empty.
         host: Its host's name, or empty.
         detail: The error, where it hung, or whom it could not reach.
@@ -55,8 +56,8 @@ class Ending:
     detail: str = ""
 
     def __str__(self) -> str:
-        if self.reason == "finished":
-            return "the run finished"
+        if self.reason in ("finished", "resized"):
+            return "the run finished" if self.reason == "finished" else "the job was resized"
         verbs = {"error": "raised an error", "unhealthy": "failed its health check"}
         passive = self.reason in ("unreachable", "preempted", "drained", "evicted")
         host = self.host if self.host.isprintable() else repr(self.host)

@@ -71,6 +71,8 @@ class JobKeys:
         self.stall = self.control + b"stall/"
         self.stall_question = self.stall + b"question"
         self.stall_finding = self.stall + b"finding"
+        #: It sorts among the keys that observers watch, and outside those that nodes do.
+        self.reports = root + b"data/reports"
         self.evictions = root + b"evicted/"
         self.exit_reasons = root + b"last_words/"
         self.leavers = root + b"left/"
@@ -81,6 +83,7 @@ class JobKeys:
         self.training_record = root + b"training/record"
         self.training_question = root + b"training/asked"
         self.training_holders = root + b"training/holders/"
+        self.requests = root + b"training/requests/"
 
     def member(self, node_id: str) -> bytes:
         return self.members + escape_id(node_id)

@@ -88,6 +88,12 @@ class Planner:
     def token(self) -> int:
         return self.changes.token
 
+    @property
+    def least(self) -> int:
+        """How many nodes the next round needs."""
+        first_round = 0 if self.round.number else self.settings.first_round
+        return max(self.settings.min_nodes, self.settings.usable(first_round))
+
     # Inputs
 
     def adopt(self, round: Round, changes: Changes) -> None:
@@ -162,7 +168,7 @@ class Planner:
         size = self._size_without(held)
         gathered = size == self.settings.max_nodes or "last_call" not in self.timers()
         open_ = not self.finished
-        ready = not self.running and size >= self.settings.min_nodes
+        ready = not self.running and size >= self.least
         if open_ and ready and (self.rejoined or gathered):
             return Commit(self._next_round(size, held))
         if causes := self._new_causes():
@@ -170,8 +176,12 @@ class Planner:
         # While a member still works, this can wait for the next round's record, and costs no write.
         if not self.running and (lost := self._unnamed_losses()):
             return Announce(evolve(self.changes, lost=self.changes.lost + lost))
-        grows = self.running and size > len(self.round.roster)
-        if open_ and grows and gathered and self.changes.state == "current":
+        undisturbed = open_ and self.running and self.changes.state == "current"
+        if undisturbed and (surplus := self.round.roster[self.settings.max_nodes :]):
+            members = (self.members[entry.registration] for entry in surplus)
+            return Announce(Changes(self.token, (self._cause("outdated", "resized", members),)))
+        # A round goes on below a minimum that was raised, until one of that size can form.
+        if undisturbed and gathered and size > len(self.round.roster) and size >= self.least:
             cause = self._cause("outdated", "arrived", self._eligible(held))
             return Announce(Changes(self.token, (cause,)))
         if open_ and self._half_waits() and "straggler" not in self.timers():
@@ -254,4 +264,6 @@ class Planner:
         roster = ranks.by_node_rank(roster, self.settings.nodes_per_host or 1)
         entries = tuple(member.roster_entry for member in roster)
         lost, small_leases = self._unnamed_losses(), all(each.small_leases for each in roster)
-        return Round(self.round.number + 1, entries, roster[0].master, lost, small_leases)
+        settings, number = self.settings, self.round.number + 1
+        range = (settings.min_nodes, settings.max_nodes) if settings.resized else None
+        return Round(number, entries, roster[0].master, lost, small_leases, range=range)

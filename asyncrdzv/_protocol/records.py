@@ -27,7 +27,7 @@ WHOLE_HOSTS_FORMAT = 1.1
 REFUSAL_FORMAT = 1.2
 
 State = Literal["current", "outdated", "broken", "over"]
-Reason = Literal["died", "left", "arrived", "rejoined", "evicted", "finished"]
+Reason = Literal["died", "left", "arrived", "rejoined", "evicted", "finished", "resized"]
 STATES: tuple[State, ...] = get_args(State)
 #: The reasons that mean that a node has gone against its will.
 LOSSES: tuple[Reason, ...] = ("died", "evicted")
@@ -98,6 +98,10 @@ class Settings:
     max_nodes: int
     node_unit: int = 1
     nodes_per_host: int | None = None
+    #: An operator has changed the range, so a node's own `min_nodes` and `max_nodes` do not count.
+    resized: bool = field(default=False, kw_only=True)
+    #: The first round waits for so many nodes, if the range has room for them.
+    first_round: int = field(default=0, kw_only=True)
 
     @property
     def step(self) -> int:
@@ -110,12 +114,15 @@ class Settings:
 
     def dump(self) -> dict[str, Any]:
         whole_hosts = {"format": WHOLE_HOSTS_FORMAT, "nodes_per_host": self.nodes_per_host}
+        later = {"resized": self.resized, "first_round": self.first_round}
         return {
             "format": FORMAT,
             "min_nodes": self.min_nodes,
             "max_nodes": self.max_nodes,
             "node_unit": self.node_unit,
-        } | (whole_hosts if self.nodes_per_host else {})
+            **(whole_hosts if self.nodes_per_host else {}),
+            **{name: value for name, value in later.items() if value},
+        }
 
     @classmethod
     def load(cls, fields: Any) -> Self:
@@ -124,7 +131,11 @@ class Settings:
             numbers.append(_checked(fields["nodes_per_host"], int))
         if min(numbers) < 1:
             raise ValueError(numbers)
-        return cls(*numbers)
+        first_round = _checked(fields.get("first_round", 0), int)
+        return cls(*numbers, resized=fields.get("resized") is True, first_round=first_round)
+
+
+_ABILITIES = ("drains", "resizes", "takes_requests")
 
 
 @frozen
@@ -148,6 +159,10 @@ class Member:
     lifeline_options: "LifelineOptions | None" = None
     #: Whether it leaves when `control/drain/<registration>` asks it to.
     drains: bool = False
+    #: Whether its release follows a change of the run's range.
+    resizes: bool = field(default=False, kw_only=True)
+    #: Whether it trains, and carries out what is asked under `training/requests/`.
+    takes_requests: bool = field(default=False, kw_only=True)
 
     @property
     def host_identity(self) -> str:
@@ -172,7 +187,7 @@ class Member:
             "gave_up": self.gave_up,
             "master": self.master,
             **({"lifeline_options": options.dump()} if options else {}),
-            **({"drains": True} if self.drains else {}),
+            **{name: True for name in _ABILITIES if getattr(self, name)},
         }
 
     @classmethod
@@ -186,7 +201,7 @@ class Member:
             _checked(fields["gave_up"], int),
             _master(fields),
             LifelineOptions.load(fields.get("lifeline_options")),
-            drains=fields.get("drains") is True,
+            **{name: fields.get(name) is True for name in _ABILITIES},
             small_leases=_small_leases(fields),
             host_id=_checked(fields.get("host_id", ""), str),
             local_rank=_checked(fields["local_rank"], int) if "local_rank" in fields else None,
@@ -242,6 +257,8 @@ class Round:
     small_leases: bool = False
     #: Unless its coordinator keeps no history.
     origin: Origin | None = None
+    #: `min_nodes` and `max_nodes` as the round formed, if the run has been resized.
+    range: tuple[int, int] | None = None
 
     @functools.cached_property
     def ranks(self) -> dict[int, int]:
@@ -252,6 +269,7 @@ class Round:
         roster = [entry.dump() for entry in self.roster]
         fields = {"number": self.number, "master": self.master, "roster": roster}
         fields |= {"origin": self.origin.dump()} if self.origin else {}
+        fields |= {"range": self.range} if self.range else {}
         return fields | _dump_lost(self.lost) | _dump_small_leases(self.small_leases)
 
     @classmethod
@@ -266,7 +284,10 @@ class Round:
         entries = tuple(map(tuple.__new__, itertools.repeat(RosterEntry), lines))
         number = _checked(fields["number"], int)
         origin = Origin.load(fields["origin"]) if "origin" in fields else None
-        round = cls(number, entries, _master(fields), _lost(fields), _small_leases(fields), origin)
+        range = (int(fields["range"][0]), int(fields["range"][1])) if "range" in fields else None
+        round = cls(
+            number, entries, _master(fields), _lost(fields), _small_leases(fields), origin, range
+        )
         if len(round.ranks) != len(entries):
             raise ValueError(roster)
         return round
@@ -288,13 +309,17 @@ class Cause:
 
     def dump(self) -> dict[str, Any]:
         nodes = [member.dump() | {"rank": rank} for member, rank in self.nodes]
-        return {"state": self.state, "reason": self.reason, "nodes": nodes}
+        fields = {"state": self.state, "reason": self.reason, "nodes": nodes}
+        # Earlier releases refuse a reason that they do not know.
+        return fields | (
+            {"reason": "rejoined", "resized": True} if self.reason == "resized" else {}
+        )
 
     @classmethod
     def load(cls, fields: Any) -> Self:
         return cls(
             _one_of(fields["state"], STATES),
-            _one_of(fields["reason"], get_args(Reason)),
+            "resized" if fields.get("resized") else _one_of(fields["reason"], get_args(Reason)),
             tuple((Member.load(node), node["rank"]) for node in fields["nodes"]),
         )
 

@@ -102,6 +102,8 @@ class MemberView:
         for cause in changes.causes:
             if cause.reason == "arrived":
                 found += (_ending(member, ExitReason("arrived")) for member, _ in cause.nodes)
+            elif cause.reason == "resized":
+                found.append(Ending("resized"))
         if planner.finished:
             found = [Ending("finished"), *(each for each in found if each.reason != "left")]
         if not found and (first := next(iter(planner.rejoined.values()), None)):

@@ -47,12 +47,12 @@ class Config:
 def checked_settings(
     min_nodes: int, max_nodes: int | None, node_unit: int, nodes_per_host: int | None
 ) -> Settings:
-    low = _count("min_nodes", min_nodes)
-    high = low if max_nodes is None else _count("max_nodes", max_nodes)
-    unit = _count("node_unit", node_unit)
+    low = checked_count("min_nodes", min_nodes)
+    high = low if max_nodes is None else checked_count("max_nodes", max_nodes)
+    unit = checked_count("node_unit", node_unit)
     if low > high:
         raise ConfigError(f"min_nodes ({low}) is above max_nodes ({high})")
-    per_host = None if nodes_per_host is None else _count("nodes_per_host", nodes_per_host)
+    per_host = None if nodes_per_host is None else checked_count("nodes_per_host", nodes_per_host)
     for name, step in ("node_unit", unit), ("nodes_per_host", per_host):
         if step and (low % step or high % step):
             raise ConfigError(
@@ -74,7 +74,7 @@ def place_on_host(nodes_per_host: int | None) -> tuple[str, int | None]:
     return host_id and checked_id(HOST_ID, host_id), int(text) if text else None
 
 
-def _count(name: str, value: object) -> int:
+def checked_count(name: str, value: object) -> int:
     if (
         isinstance(value, bool)
         or not isinstance(value, Integral)

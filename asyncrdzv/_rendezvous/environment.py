@@ -1,4 +1,4 @@
-"""The variables by which `asyncrdzv run --in-process` gives its workers their settings."""
+"""The variables by which `asyncrdzv run --in-process` and `launch` configure their workers."""
 
 import json
 import re
@@ -18,6 +18,8 @@ PER_HOST, HOST_ID = "ASYNCRDZV_NODES_PER_HOST", "ASYNCRDZV_HOST_ID"
 OPTIONS = "ASYNCRDZV_OPTIONS"
 #: The path of the socket on which the launcher listens for this process's node.
 HEARTBEAT_SOCKET = "ASYNCRDZV_PULSE"
+#: How many nodes the first round waits for.
+FIRST_ROUND = "ASYNCRDZV_FIRST_ROUND"
 
 _REQUIRED = {"url": URL, "run_id": RUN_ID, "min_nodes": HOSTS}
 
@@ -58,6 +60,8 @@ def build(kind: Callable[..., F], env: Mapping[str, str], overrides: Mapping[str
     rendezvous = kind(**arguments)
     if HEARTBEAT_SOCKET in env:
         handle_of(rendezvous).send_heartbeat_to(env[HEARTBEAT_SOCKET], arguments["url"])
+    if FIRST_ROUND in env and arguments["run_id"] == env.get(RUN_ID):
+        handle_of(rendezvous).expect_in_first_round(_number(env, FIRST_ROUND, 0))
     return rendezvous
 
 

@@ -10,9 +10,10 @@ import weakref
 from collections.abc import Callable, Iterator
 
 import anyio
+from attrs import evolve
 
 from asyncrdzv._protocol.history import Training
-from asyncrdzv._protocol.records import RosterEntry, State, advances
+from asyncrdzv._protocol.records import RosterEntry, Settings, State, advances, decode
 from asyncrdzv._rendezvous.config import Config
 from asyncrdzv._rendezvous.gather import Gathers
 from asyncrdzv._rendezvous.job_handle import JobHandle
@@ -81,6 +82,11 @@ class NodeHandle:
         first = Heartbeat(url=url, run_id=self.job.run_id, node_id=self.config.node_id)
         self._node.heartbeat = HeartbeatSender(path, first, self.exit_intent)
 
+    def expect_in_first_round(self, nodes: int) -> None:
+        """If this node starts a run, its first round waits for so many. Call this before `join`."""
+        self.config = evolve(self.config, settings=evolve(self.config.settings, first_round=nodes))
+        self._node.configure(self.config)
+
     def exit(self, error: BaseException | None) -> Work[None]:
         """Leave at the end of a `with` block, which `error` has ended. Await the result."""
         if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
@@ -105,7 +111,12 @@ class RoundHandle:
         self.rank = round.rank
         #: By rank.
         self.roster: tuple[RosterEntry, ...] = round.record.roster
+        #: As the round formed, and so the same on all ranks, whatever their own arguments.
         self.settings = node.config.settings
+        if range := round.record.range:
+            self.settings = evolve(self.settings, min_nodes=range[0], max_nodes=range[1])
+        #: The lease of the run's keys.
+        self.run_lease = round.lease
         #: The addresses that rank 0 and this node gave to `join`, as `host:port`, or empty.
         self.master, self.own_master = round.record.master, round.me.master
         #: The round's store. It keeps the node alive.
@@ -119,6 +130,14 @@ class RoundHandle:
     @property
     def state(self) -> State:
         return self._round.state
+
+    def latest_resize(self) -> tuple[int, int, int] | None:
+        """The revision, `min_nodes` and `max_nodes` of the last resize since the round formed."""
+        run = self._round.control.get(self.job.keys.run)
+        if run is None or run.mod_revision <= self.token:
+            return None
+        settings = decode(Settings.load, run.key, run.value)
+        return run.mod_revision, settings.min_nodes, settings.max_nodes
 
     async def changed(self, deadline: Deadline) -> Change | None:
         """Wait until the round is not current, and return the first cause."""

@@ -91,7 +91,7 @@ class Rendezvous(Facade[NodeHandle]):
 
     @classmethod
     def from_env(cls, **overrides: Any) -> Self:
-        """A node with the settings that `asyncrdzv run --in-process` has put in the environment.
+        """A node with the settings that `launch` or `asyncrdzv run --in-process` has given it.
 
         Args:
             **overrides: Arguments of the constructor, which win over those settings.

@@ -35,7 +35,8 @@ class Change:
 
     Attributes:
         reason: `"died"` (also for leaving on an exception), `"left"`, `"arrived"`, `"rejoined"`,
-            `"evicted"` (also when this node has lost its lease) or `"finished"`.
+            `"evicted"` (also when this node has lost its lease), `"finished"`, or `"resized"`
+            (these nodes are beyond a new `max_nodes`).
         nodes: The first nodes known to cause it, at most 8.
     """
 
@@ -49,6 +50,8 @@ class Change:
             repr(node.node_id) + ("" if node.rank is None else f" (rank {node.rank})")
             for node in self.nodes
         )
+        if self.reason == "resized":
+            return f"the job was resized, and has no room for {who}"
         return f"{who} {'lost its place' if self.reason == 'evicted' else self.reason}"
 
 

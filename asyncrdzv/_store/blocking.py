@@ -1,11 +1,13 @@
 """The store without `await`."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Self
 
-from asyncrdzv._runtime import Facade, blocking, facade_over
+from asyncrdzv._runtime import Facade, blocking, bridge, facade_over
 from asyncrdzv._runtime.time import Duration
 from asyncrdzv._store.handle import StoreHandle
+from asyncrdzv._store.layout import Text
 from asyncrdzv._store.store import Store
 
 
@@ -32,6 +34,12 @@ class BlockingStore(Facade[StoreHandle]):
     def clone(self) -> "BlockingStore":
         """Another handle on the same keys, with a timeout of its own."""
         return facade_over(BlockingStore, self._handle.clone())
+
+    def watch(self, key: Text) -> Iterator[bytes]:
+        """As `Store.watch`, for a plain `for` loop."""
+        values = facade_over(Store, self._handle).watch(key)
+        while True:
+            yield bridge.drive(anext(values))
 
     set = blocking(Store.set)
     get = blocking(Store.get)

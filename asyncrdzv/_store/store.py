@@ -1,7 +1,7 @@
 """The public async store."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable
 from datetime import timedelta
 from typing import Self
 
@@ -57,6 +57,22 @@ class Store(Facade[StoreHandle]):
         """Wait for `key`, and return its value."""
         store = self._handle
         return await bridge.call(values.get_one(store.session, store.slot(key), store.deadline()))
+
+    async def watch(self, key: Text) -> AsyncGenerator[bytes, None]:
+        """Wait for `key` as `get` does, and yield its value and then each new one.
+
+        Only the first value has a timeout, so it outlasts any reconnect. A reader that falls behind
+        skips to the latest value, and a deletion yields nothing. In a round's store it raises
+        `StaleRoundError` once the round is broken.
+        """
+        store = self._handle
+        slot, seen, deadline = store.slot(key), 0, store.deadline()
+        while True:
+            value, seen = await bridge.call(
+                values.next_version(store.session, slot, seen, deadline)
+            )
+            deadline = store.deadline(None)
+            yield value
 
     async def add(self, key: Text, value: int) -> int:
         """Add to a 64-bit counter that starts at 0, and return the new total."""

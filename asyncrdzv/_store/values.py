@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from asyncrdzv._etcd import CompactedError, KeyValue, Span, laps, ops
 from asyncrdzv._etcd.ops import Compare, Op
@@ -92,6 +93,30 @@ async def get_one(session: Session, slot: KeyLayout, deadline: Deadline) -> byte
         with contextlib.suppress(CompactedError):
             return await _assemble(session, slot, kvs, reply.revision, deadline)
     return (await get(session, [slot], deadline, watch_first=not kvs))[0]
+
+
+class Version(NamedTuple):
+    """A key's value, and the revision at which it was last written."""
+
+    value: bytes
+    written: int
+
+
+async def next_version(session: Session, slot: KeyLayout, seen: int, deadline: Deadline) -> Version:
+    """Wait until the key exists, and was last written at another revision than `seen`."""
+
+    async def look(last: bool) -> Version | Missing:
+        for _ in laps(deadline, "reading a large value", StoreTimeoutError):
+            (found,), revision = await session.snapshot([slot.value], deadline)
+            written = max((kv.mod_revision for kv in found.kvs), default=seen)
+            if written == seen:
+                return _missing([slot], revision)
+            with contextlib.suppress(CompactedError):
+                value = await _assemble(session, slot, found.kvs, revision, deadline)
+                break
+        return Version(value, written)
+
+    return await wait_for(session.scope, slot.value, look, deadline)
 
 
 async def absent(

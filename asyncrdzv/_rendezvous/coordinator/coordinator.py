@@ -62,7 +62,7 @@ class Coordinator:
         self._still_coordinates = ops.created_at(key.key, key.create_revision)
         self._term = key.create_revision
         self._run = run
-        # A run's key is written twice: by its first node, on its own lease, and then moved.
+        # A run's key is written by its first node, on that node's lease, and then moved.
         self._new_lease = Lease(RUN_TTL + 2 * config.lease_ttl) if run.version == 1 else None
         self._run_lease = self._new_lease.id if self._new_lease else run.lease
         self._signal = Signal()
@@ -125,6 +125,8 @@ class Coordinator:
         key, run = listed.get(keys.coordinator), listed.get(keys.run)
         if not key or not run or key.create_revision != self._term:
             return None
+        if run.create_revision == self._run.create_revision:
+            self._run = run
         if run.version > 1:
             self._new_lease = None
         self._finished = job.same(keys.finished, listed)
@@ -230,6 +232,7 @@ class Coordinator:
             ops.written_at(keys.round, view.planner.token),
             ops.written_at(keys.change, self._change_revision),
             ops.created_at(keys.run, self._run.create_revision),
+            ops.value_is(keys.run, self._run.value),
             self._finished,
         ]
 

@@ -33,6 +33,8 @@ class Election:
         self._tasks = tasks
         #: The create revision of the coordinator's key when last seen, or 0 if it was missing.
         self._term: int | None = None
+        #: The run's settings when last seen. After a resize the coordinator starts over.
+        self._settings = b""
         self._coordinator: Member | None = None
         self._task: Task | None = None
         #: Whether this node coordinates.
@@ -43,7 +45,9 @@ class Election:
         key = control.get(self._job.keys.coordinator)
         place = ranks.place_in_line(me, round, self._config.settings)
         term = key.create_revision if key else 0
-        if term != self._term:
+        run = control[self._job.keys.run]
+        resized, self._settings = run.value != self._settings, run.value
+        if term != self._term or (resized and self.won):
             self._term, self.won = term, key is not None and key.lease == me.registration
             if self._task:
                 self._task.cancel()
@@ -53,7 +57,6 @@ class Election:
                 return
             if self.won:
                 known = [self._coordinator] if self._coordinator else []
-                run = control[self._job.keys.run]
                 coordinator = Coordinator(self._job, self._config, key, run, self._lifeline, known)
                 self._task = self._tasks.start(coordinator.lead(self._tasks))
             with contextlib.suppress(DamagedError):  # It only serves to describe that node.

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from asyncrdzv._etcd import KeyValue, Reply, Watch, laps, ops
 from asyncrdzv._protocol.records import Departure, How, Member, Settings, decode, encode
+from asyncrdzv._rendezvous.config import check_fits_roster
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._runtime import log
@@ -129,9 +130,12 @@ class Admission:
             raise job.finished_error()
 
     def _check_settings(self, theirs: Settings | None) -> None:
+        assert theirs
+        check_fits_roster(self._me.roster_entry, theirs)
+        range = () if theirs.resized else ("min_nodes", "max_nodes")
         differences = [
             f"{name} is {getattr(self._settings, name)} here and {getattr(theirs, name)} there"
-            for name in ("min_nodes", "max_nodes", "node_unit", "nodes_per_host")
+            for name in (*range, "node_unit", "nodes_per_host")
             if getattr(self._settings, name) != getattr(theirs, name)
         ]
         if differences:

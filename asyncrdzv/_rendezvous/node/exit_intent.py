@@ -20,6 +20,8 @@ class ExitIntent:
         self.holds_shards = False
         #: What makes the program leave as on a preemption. An adapter sets it before `join`.
         self.on_drain: Callable[[], object] | None = None
+        #: The program carries out `assign` and `checkpoint`. An adapter sets it before `join`.
+        self.takes_requests = False
 
     def say(self, reason: str, detail: str = "") -> None:
         """Give the history the reason for the node's next leave or rejoin. The first one stands."""

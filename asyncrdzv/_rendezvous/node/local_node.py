@@ -61,6 +61,10 @@ class LocalNode:
         self.heartbeat: HeartbeatSender | None = None
         self.connectivity = Connectivity(job, config, self.exit_intent, self._feed)
 
+    def configure(self, config: Config) -> None:
+        """Use `config` from the next registration on."""
+        self._config = config
+
     async def join(self, master: MasterAddress | None) -> RoundState:
         if self.phase in life.IN_JOIN:
             raise RendezvousError(

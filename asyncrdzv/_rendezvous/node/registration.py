@@ -77,6 +77,8 @@ class Registration:
             config.meta,
             small_leases=wants_small_leases(job),
             drains=bool(exit_intent.on_drain),
+            resizes=True,
+            takes_requests=exit_intent.takes_requests,
             host_id=config.host_id,
             local_rank=config.local_rank,
         )
@@ -120,6 +122,7 @@ class Registration:
             gave_up=self.round.token,
             master=self._address_of(master),
             drains=bool(self._exit_intent.on_drain),
+            takes_requests=self._exit_intent.takes_requests,
         )
         self._tasks.start(self._write_gave_up(self.round, deadline))
 

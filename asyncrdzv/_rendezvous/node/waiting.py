@@ -80,6 +80,11 @@ def _describe(job: JobHandle, planner: Planner, unlisted: int, after: str) -> st
             f"{job} has {count} of {settings.min_nodes} nodes{after} ({present}); "
             f"start {settings.min_nodes - count} more or lower min_nodes"
         )
+    if count < planner.least:
+        return (
+            f"{job} has {count} of the {planner.least} nodes that were launched for its first "
+            f"round{after} ({present}); each worker must call join()"
+        )
     if hosts and unlisted:
         return (
             f"{job} has {count} nodes{after}, and waits for some to rejoin or for their hosts to "

@@ -37,6 +37,9 @@ class Stage:
             self.planner = Planner(
                 Settings(**{k: int(v) for k, v in (w.split("=") for w in words)})
             )
+        elif verb == "resize":
+            numbers = {k: int(v) for k, v in (w.split("=") for w in words)}
+            self.planner.settings = attrs.evolve(self.planner.settings, resized=True, **numbers)
         elif verb == "takeover":
             old, self.planner = self.planner, Planner(self.planner.settings)
             self.planner.adopt(old.round, old.changes)
