@@ -16,6 +16,7 @@ from asyncrdzv.errors import (
     StateLostError,
     StateMismatchError,
     StoreTimeoutError,
+    WorkerFailedError,
 )
 
 # Every torchrun imports this module, whatever its backend, so the rest loads on first use.
@@ -29,6 +30,7 @@ _LAZY = {
     "FailedCheck": "_job",
     "History": "_job",
     "Job": "_job",
+    "Launch": "_launch.api",
     "LocalEtcd": "_local",
     "Membership": "_rendezvous",
     "Node": "_rendezvous",
@@ -38,6 +40,7 @@ _LAZY = {
     "Stall": "_rendezvous",
     "Status": "_job",
     "Store": "_store",
+    "launch": "_launch.api",
     "list_jobs": "_job",
 }
 
@@ -53,6 +56,7 @@ if _TYPE_CHECKING:
         Status,
         list_jobs,
     )
+    from asyncrdzv._launch.api import Launch, launch
     from asyncrdzv._local import LocalEtcd
     from asyncrdzv._rendezvous import (
         BlockingMembership,
@@ -91,6 +95,7 @@ __all__ = [
     "Job",
     "JobFinishedError",
     "JoinTimeoutError",
+    "Launch",
     "LocalEtcd",
     "Membership",
     "Node",
@@ -107,5 +112,7 @@ __all__ = [
     "Status",
     "Store",
     "StoreTimeoutError",
+    "WorkerFailedError",
+    "launch",
     "list_jobs",
 ]

@@ -47,3 +47,7 @@ class OutcomeUnknownError(RendezvousError):
 
 class StateLostError(RendezvousError):
     """The run has trained, and neither a node nor a checkpoint has that state."""
+
+
+class WorkerFailedError(RendezvousError):
+    """A worker of `launch` has failed, and was not replaced. The text has its traceback."""

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from typing import Self
+from typing import ClassVar, Self
 
 import anyio
 from attrs import asdict, evolve, field, frozen
@@ -55,6 +55,9 @@ class Heartbeat:
 class HeartbeatSender:
     """Sends a node's heartbeat at each step of its life, and in between while it is in the run."""
 
+    #: That of the last node in this process to take a step. `launch` reads its rank here.
+    latest: ClassVar[Heartbeat | None] = None
+
     def __init__(self, path: str, first: Heartbeat, exit_intent: ExitIntent) -> None:
         self._path = path
         self._heartbeat = first
@@ -66,7 +69,7 @@ class HeartbeatSender:
         if round:
             size = len(round.record.roster)
             last = evolve(last, rank=round.rank, token=round.token, world_size=size)
-        self._heartbeat = evolve(
+        HeartbeatSender.latest = self._heartbeat = evolve(
             last,
             registered=phase in REGISTERED and phase is not Phase.REGISTERING,
             left_out=ousted and phase is Phase.LOST,
