@@ -18,7 +18,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from asyncrdzv.lightning._refusals import refuse
+from asyncrdzv._adapters.refusals import refuse
 from asyncrdzv.torch import ElasticLoader
 
 log = logging.getLogger("asyncrdzv")

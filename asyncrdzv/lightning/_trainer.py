@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -11,18 +11,22 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.seed import isolate_rng
 from torchmetrics import Metric
 
 from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
-from asyncrdzv.lightning import _loops, _snapshots
+from asyncrdzv._adapters import extra_state as extra
+from asyncrdzv._adapters.checksums import Checksums, checksums, compare_replicas
+from asyncrdzv._adapters.refusals import check_options
+from asyncrdzv.lightning import _callbacks, _loops, _refusals, _sharding, _snapshots
+from asyncrdzv.lightning._attempt import Attempt, kept_objects
 from asyncrdzv.lightning._batches import Batches, CountItems
 from asyncrdzv.lightning._environment import Environment
+from asyncrdzv.lightning._folder import Folder
 from asyncrdzv.lightning._logs import Logs
 from asyncrdzv.lightning._loops import Checkpoint
-from asyncrdzv.lightning._refusals import check_fit, check_strategy
 from asyncrdzv.torch import ElasticState, run_elastic, save_before_restart
 
 
@@ -37,6 +41,10 @@ class ElasticTrainer(Trainer):
         count_items: If the loss is not a mean over samples: says how many items, such as tokens,
             a batch's loss is the mean over. It gets the batch as the loader gives it.
         hang_timeout: With `rendezvous`, as for `run_elastic`.
+        extra_state: Further objects with `state_dict` and `load_state_dict`, by name. They go into
+            commits and checkpoints.
+        check_replicas: Compare the ranks' parameters and optimizers: with `rendezvous` as
+            `run_elastic` does, and otherwise at each checkpoint.
         **options: As for `Trainer`.
     """
 
@@ -47,19 +55,20 @@ class ElasticTrainer(Trainer):
         rendezvous: BlockingRendezvous | None = None,
         count_items: CountItems | None = None,
         hang_timeout: float | timedelta | None = None,
+        extra_state: Mapping[str, Any] | None = None,
+        check_replicas: bool = True,
         **options: Any,
     ) -> None:
-        if type(global_batch_size) is not int or global_batch_size < 1:
-            raise ConfigError(
-                f"global_batch_size must be a whole number, 1 or more, not {global_batch_size!r}"
-            )
+        check_options(global_batch_size, extra_state, check_replicas)
         if hang_timeout is not None and rendezvous is None:
             raise ConfigError(
                 "hang_timeout needs rendezvous=; under a launcher, set DDPStrategy(timeout=...)"
             )
-        check_strategy(strategy := options.get("strategy", "auto"))
+        strategy = options.get("strategy", "auto")
+        _refusals.check_strategy(strategy, rendezvous is not None)
         self.global_batch_size, self._count_items = global_batch_size, count_items
         self._rendezvous, self._hang_timeout = rendezvous, hang_timeout
+        self._extra, self._check_replicas = extra.named(extra_state), check_replicas
         self._elastic_state: ElasticState | None = None
         #: After the last round every process is rank 0 of 1, but only one should save.
         self._last_rank = 0
@@ -69,9 +78,13 @@ class ElasticTrainer(Trainer):
             plugins = plugins if isinstance(plugins, Iterable) else [plugins]
             others = [each for each in plugins if not isinstance(each, ClusterEnvironment)]
             options["plugins"] = [*others, Environment()]
+            if isinstance(strategy, DDPStrategy):
+                strategy.cluster_environment = None
             options["strategy"] = "ddp" if str(strategy).lower() == "auto" else strategy
         options["accumulate_grad_batches"] = 1
         super().__init__(**options)
+        if isinstance(self.strategy, ModelParallelStrategy):
+            _sharding.shard_over_all_ranks(self.strategy)
         self._devices = list(getattr(self.strategy, "parallel_devices", []))
         self._choose_device()
 
@@ -90,8 +103,9 @@ class ElasticTrainer(Trainer):
 
         Raises:
             SystemExit: With code 143 after a SIGTERM, and with 0 in a spare that was never needed.
+            StateMismatchError: A checkpoint has not given back what was saved, or the ranks differ.
         """
-        check_fit(self, model)
+        _refusals.check_fit(self, model)
         fit = functools.partial(
             super().fit,
             model,
@@ -100,17 +114,18 @@ class ElasticTrainer(Trainer):
             datamodule,
             weights_only=weights_only,
         )
-        folder, self._last_rank = _snapshots.Folder(self), 0
+        self._folder, self._weights_only, self._last_rank = (
+            Folder(self, weights_only),
+            weights_only,
+            0,
+        )
 
         def from_disk(safe_point: Callable[[], None]) -> None:
-            def resume(given: Checkpoint) -> Checkpoint:
-                newest = {} if self.fast_dev_run else folder.load(weights_only)  # type: ignore[attr-defined]
-                return max(newest, given, key=lambda each: each.get("global_step", -1))
-
-            self._attempt(lambda: fit(ckpt_path=ckpt_path), folder, resume, safe_point)
+            source = None if self.fast_dev_run else self._folder  # type: ignore[attr-defined]
+            self._attempt(lambda: fit(ckpt_path=ckpt_path), source, safe_point)
 
         if self._rendezvous is None:
-            with save_before_restart(folder.save) as safe_point:
+            with save_before_restart(self._save_snapshot) as safe_point:
                 return from_disk(safe_point)
 
         def train(membership: BlockingMembership, state: ElasticState) -> int:
@@ -128,7 +143,7 @@ class ElasticTrainer(Trainer):
                     until_the_first_step.close()
                     self._commit()
 
-                self._attempt(fit, folder, lambda _: state.snapshot, safe_point)
+                self._attempt(fit, state.snapshot, safe_point)
             return membership.rank
 
         self._forget_the_group()
@@ -141,7 +156,7 @@ class ElasticTrainer(Trainer):
                 timeout=self.strategy._timeout,  # noqa: SLF001
                 backend="gloo" if self._devices[0].type == "cpu" else "cpu:gloo,cuda:nccl",
                 hang_timeout=self._hang_timeout,
-                on_stop=folder.save,
+                on_stop=self._save_snapshot,
             )
         finally:
             self._elastic_state = None
@@ -153,6 +168,9 @@ class ElasticTrainer(Trainer):
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._has_saved = True
+        is_fitting = self.state.fn is TrainerFn.FITTING and not self.state.stopped
+        if is_fitting and self._check_replicas and self._rendezvous is None:
+            self._checksums()  # A later run may be given this file as its `ckpt_path`.
         if self._last_rank == 0:
             with self._busy():
                 super().save_checkpoint(*args, **kwargs)
@@ -169,38 +187,46 @@ class ElasticTrainer(Trainer):
     def _attempt(
         self,
         fit: Callable[[], None],
-        folder: _snapshots.Folder,
-        resume: Callable[[Checkpoint], Checkpoint],
+        source: Checkpoint | Folder | None,
         safe_point: Callable[[], None],
     ) -> None:
-        """One call of Lightning's `fit`, which is a round or a launcher's attempt."""
-        unloaded: list[dict[str, Any]] = []
-
-        def load(given: Checkpoint) -> Checkpoint:
-            checkpoint = resume(given)
-            if ours := checkpoint.get(_snapshots.OURS):
-                unloaded.append(ours)
-                self.should_stop = ours["should_stop"]
-                self._keep_folders(checkpoint)
-                _snapshots.restore_modes(self, ours)  # The fault may have come in a validation.
-            return checkpoint
+        def ready() -> None:
+            _refusals.check_setup(self, self._rendezvous is not None, self._weights_only)
 
         def before_step() -> None:
-            if unloaded:
-                _snapshots.finish_loading(self, unloaded.pop())
             # Lightning's own are written in the middle of the work that follows a step.
             if self._has_saved:
                 self._has_saved = False
-                with self._busy():
-                    folder.save()
+                self._save_snapshot()
             safe_point()
 
+        def extra_entries() -> Checkpoint:
+            return {_snapshots.EXTRA: extra.dump(self._extra)} if self._extra else {}
+
         self._has_saved = False
-        _loops.install(self, recut=self._recut, resume=load, before_step=before_step)
-        fit()
-        if not unloaded and self.checkpoint_callbacks and not self.fast_dev_run:  # type: ignore[attr-defined]
-            with self._busy():
-                folder.save()
+        attempt = Attempt(self, source, self._extra, ready, before_step)
+        _loops.install(self, attempt, self._recut, extra_entries)
+        with _callbacks.no_collectives_after_an_exception(self):
+            fit()
+        if self.checkpoint_callbacks and not (attempt.has_only_loaded or self.fast_dev_run):  # type: ignore[attr-defined]
+            self._save_snapshot()
+
+    def _save_snapshot(self) -> str | None:
+        """Save the present step, and return where."""
+        # No run goes on from step 0, and saving shards would give the optimizers a first step.
+        if not self.global_step:
+            return None
+        with self._busy():
+            self._folder.save(self._checksums())
+        return self._folder.name(self.global_step)
+
+    def _checksums(self) -> Checksums:
+        """Of the live state. With restarts, this is also where the ranks are compared."""
+        objects = kept_objects(self, self._extra)
+        live = checksums(objects)
+        if self._check_replicas and self._rendezvous is None:
+            compare_replicas(objects, live)
+        return live
 
     def _recut(self, loader: Any) -> Batches:
         return Batches(self, loader, self.global_batch_size, self._count_items)
@@ -230,13 +256,6 @@ class ElasticTrainer(Trainer):
             strategy.parallel_devices = [devices[n % len(devices)] for n in range(count)]  # type: ignore[attr-defined]
             if strategy.root_device.type == "cuda":
                 torch.cuda.set_device(strategy.root_device)
-
-    def _keep_folders(self, checkpoint: Checkpoint) -> None:
-        """A new process has a new version of the logs, and would forget the best checkpoints."""
-        for callback in self.checkpoint_callbacks:
-            saved = checkpoint["callbacks"].get(callback.state_key)
-            if isinstance(callback, ModelCheckpoint) and saved:
-                callback.dirpath = saved["dirpath"]
 
     def _forget_the_group(self) -> None:
         """Such as the group of one that an earlier `validate` has made."""

@@ -6,16 +6,16 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
-from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, OPTIMIZER_NAME_BIN, TRAINER_STATE_NAME
 
 from asyncrdzv import ConfigError
+from asyncrdzv._adapters.ranks import gather
 
 log = logging.getLogger("asyncrdzv")
 
-#: In each checkpoint: the `ElasticLoader.settings` that its steps were taken with.
+#: In each checkpoint: the `ElasticLoader.settings` that its steps were taken with, and the
+#: `world_size` if the loss depends on that.
 DATA_NAME = "elastic_data.json"
 
 
@@ -33,9 +33,9 @@ def choose(output_dir: str, given: str | None) -> str | None:
             break
         log.warning("%s is not whole, so training cannot go on from it", folders[step])
     # A file server may show a folder's new entries late, but it finds them by name.
-    newest = max(_of_all_ranks(newest))
+    newest = max(gather(newest))
     folder = Path(output_dir, f"checkpoint-{newest}")
-    if newest and not all(_of_all_ranks(step_of(folder) is not None)):
+    if newest and not all(gather(step_of(folder) is not None)):
         raise ConfigError(
             f"only some ranks see {folder}; output_dir must be on a file system that all share"
         )
@@ -52,16 +52,22 @@ def step_of(folder: Path) -> int | None:
             safe_open(weights, "pt")
     except (OSError, ValueError, SafetensorError):
         return None
-    archives = [folder / OPTIMIZER_NAME, *folder.glob("*.pt"), *folder.glob("*.pth")]
-    return step if all(map(zipfile.is_zipfile, archives)) else None
+    # FSDP2 saves the optimizer under one of the other two names.
+    optimizers = (OPTIMIZER_NAME, OPTIMIZER_NAME_BIN, "optimizer_0/.metadata")
+    archives = [path for suffix in ("pt", "pth", "bin") for path in folder.glob(f"*.{suffix}")]
+    has_optimizer = any((folder / name).exists() for name in optimizers)
+    return step if has_optimizer and all(map(zipfile.is_zipfile, archives)) else None
 
 
-def note_data(folder: Path, settings: Mapping[str, int]) -> None:
+def begin(folder: Path, settings: Mapping[str, int], fixed_size: int | None) -> None:
+    """Prepare a checkpoint's folder. One that is written again is not whole in the meantime."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / DATA_NAME).write_text(json.dumps(settings))
+    (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+    size = {"world_size": fixed_size} if fixed_size else {}
+    (folder / DATA_NAME).write_text(json.dumps({**settings, **size}))
 
 
-def check_data(folder: Path, settings: Mapping[str, int]) -> None:
+def check_data(folder: Path, settings: Mapping[str, int], fixed_size: int | None) -> None:
     try:
         saved = json.loads((folder / DATA_NAME).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -71,19 +77,14 @@ def check_data(folder: Path, settings: Mapping[str, int]) -> None:
             folder,
         )
         return
+    size = saved.pop("world_size", None)
+    if fixed_size and size and size != fixed_size:
+        raise ConfigError(
+            f"{folder} was trained by {size} ranks, and its loss would be another with "
+            f"{fixed_size}; go on with {size}, or with per_device_train_batch_size=1"
+        )
     if saved != settings:
         raise ConfigError(
             f"{folder} was trained with the data settings {saved}, and this run has {settings}; "
             "use the same dataset, global_batch_size and seed, or another output_dir"
         )
-
-
-def _of_all_ranks(value: int) -> list[int]:
-    if not dist.is_initialized():
-        return [value]
-    on_cpu = "gloo" in dist.get_backend_config()
-    device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
-    values = torch.zeros(dist.get_world_size(), dtype=torch.int64, device=device)
-    values[dist.get_rank()] = value
-    dist.all_reduce(values)
-    return values.tolist()

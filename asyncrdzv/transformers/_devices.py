@@ -5,9 +5,9 @@ import os
 
 import torch
 import torch.distributed as dist
-from accelerate.state import AcceleratorState
-from accelerate.utils import patch_environment
-from transformers import TrainingArguments
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin, patch_environment
+from transformers import Trainer, TrainingArguments
 
 from asyncrdzv import ConfigError
 
@@ -24,6 +24,18 @@ def let_arguments_be_made_before_a_round() -> None:
 def look_up_again(args: TrainingArguments) -> None:
     vars(args).pop("_setup_devices", None)
     args.device  # noqa: B018
+
+
+def shard_on_cpus(trainer: Trainer) -> None:
+    """Turn on the FSDP2 that was asked for. On CPUs, Accelerate would silently use DDP."""
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    state = trainer.accelerator.state
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+    if state.mixed_precision != "no":
+        state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    trainer.is_fsdp_enabled = True
 
 
 def forget_the_group() -> None:

@@ -1,24 +1,27 @@
 """The settings of `Trainer` that cannot work when the world size changes."""
 
+import logging
 import os
 from collections.abc import Sized
-from typing import NoReturn
 
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainingArguments
 
-from asyncrdzv import ConfigError
+from asyncrdzv._adapters.refusals import refuse, refuse_with_rendezvous
+from asyncrdzv.transformers import _trl
+
+log = logging.getLogger("asyncrdzv")
 
 _SHARDS = "it shards the state, which then fits only one world size"
 
 
-def check_arguments(args: TrainingArguments) -> None:
+def check_arguments(args: TrainingArguments, in_process: bool) -> None:
     """Before `Trainer` acts on them."""
     accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
     strategy = args.train_sampling_strategy
     for name, is_set, why in (
         ("DeepSpeed", args.deepspeed or _is_on("ACCELERATE_USE_DEEPSPEED"), _SHARDS),
-        ("FSDP", args.fsdp or _is_on("ACCELERATE_USE_FSDP"), _SHARDS),
+        ("FSDP on XLA", args.fsdp and (args.fsdp_config or {}).get("xla"), _SHARDS),  # type: ignore[union-attr]
         ("parallelism_config", args.parallelism_config, _SHARDS),
         ("auto_find_batch_size", args.auto_find_batch_size, "the ranks could come to differ"),
         ("ignore_data_skip", args.ignore_data_skip, "samples would be seen twice"),
@@ -37,15 +40,49 @@ def check_arguments(args: TrainingArguments) -> None:
     ):
         if is_set:
             refuse(name, why)
+    if in_process and (args.fsdp or _is_on("ACCELERATE_USE_FSDP")):
+        refuse_with_rendezvous("FSDP", "Trainer cannot shard a model anew")
 
 
-def check_trainer(trainer: Trainer, ours: type[Trainer]) -> None:
+def check_class(kind: type[Trainer], ours: type[Trainer]) -> None:
+    _trl.check_class(kind)
+    for base in set(kind.__mro__) - set(ours.__mro__):
+        for name in "get_train_dataloader", "_get_train_sampler":
+            if name in vars(base):
+                refuse(f"{base.__name__}.{name}", "the samples are dealt out for you")
+
+
+def check_trainer(trainer: Trainer, in_process: bool) -> None:
+    """Once `Trainer` has been made, and again before it trains."""
+    check_dataset(trainer.train_dataset)
+    _trl.check_callbacks(trainer)
     if trainer.is_distributed_loading_by_transformers:
         refuse("distributed_config", "it shards the model for one world size")
-    for kind in set(type(trainer).__mro__) - set(ours.__mro__):
-        for name in "get_train_dataloader", "_get_train_sampler":
-            if name in vars(kind):
-                refuse(f"{kind.__name__}.{name}", "the samples are dealt out for you")
+    if trainer.is_fsdp_enabled:
+        plugin = trainer.accelerator.state.fsdp_plugin
+        if plugin.fsdp_version != 2:
+            refuse("FSDP1", _SHARDS, "use version 2")
+        if "LOCAL" in str(plugin.state_dict_type):
+            refuse("LOCAL_STATE_DICT", _SHARDS, "use another state_dict_type")
+    sets = trainer.eval_dataset
+    sets = sets.values() if isinstance(sets, dict) else [sets]
+    is_paired = _trl.PAIRED & _trl.classes_of(type(trainer))
+    is_alone = trainer.args.world_size == 1 and not _size_may_change(in_process)
+    if is_paired and not is_alone and any(isinstance(each, IterableDataset) for each in sets):
+        why = "Accelerate would cut its batches of pairs apart"
+        refuse("an IterableDataset as eval_dataset", why, "use a dataset with indices")
+
+
+def needs_fixed_size(trainer: Trainer, in_process: bool) -> bool:
+    """Whether the result is right only as long as the world size stays the same."""
+    if not (loss := _trl.batch_dependent_loss(trainer)):
+        return False
+    why = "its loss depends on which samples share a micro-batch"
+    if _size_may_change(in_process):
+        remedy = "set per_device_train_batch_size=1, or give the launcher one number in --nnodes"
+        refuse(f"{loss} in a job whose size may change", why, remedy)
+    log.warning("with %s, the world size must stay the same, since %s", loss, why)
+    return True
 
 
 def check_dataset(dataset: object) -> None:
@@ -56,8 +93,10 @@ def check_dataset(dataset: object) -> None:
         )
 
 
-def refuse(name: str, why: str) -> NoReturn:
-    raise ConfigError(f"ElasticTrainer cannot work with {name}, since {why}; train without it")
+def _size_may_change(in_process: bool) -> bool:
+    """As far as the launcher tells. If it does not, only a rendezvous is taken to be elastic."""
+    hosts = os.environ.get("ASYNCRDZV_NNODES") or os.environ.get("PET_NNODES")
+    return len(set(map(str.strip, hosts.split(":")))) > 1 if hosts else in_process
 
 
 def _is_on(variable: str) -> bool:

@@ -3,10 +3,9 @@
 import contextlib
 import functools
 import logging
-import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -17,10 +16,21 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer_utils import TrainOutput
 
 from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
+from asyncrdzv._adapters.refusals import check_options, check_sharded, refuse
 from asyncrdzv.torch import ElasticLoader, ElasticState, run_elastic, save_before_restart
-from asyncrdzv.transformers import _checkpoints, _devices, _evaluation, _progress
-from asyncrdzv.transformers._refusals import check_arguments, check_dataset, check_trainer, refuse
+from asyncrdzv.transformers import (
+    _checkpoints,
+    _devices,
+    _evaluation,
+    _plain_checkpoints,
+    _progress,
+    _refusals,
+    _state_file,
+)
+from asyncrdzv.transformers._gradients import Gradients
+from asyncrdzv.transformers._kept_state import KeptState
 from asyncrdzv.transformers._steps import Steps
+from asyncrdzv.transformers._trl import Metrics
 
 log = logging.getLogger("asyncrdzv")
 
@@ -29,55 +39,51 @@ class ElasticTrainer(Trainer):
     """A `transformers.Trainer` whose result does not depend on which ranks come and go.
 
     Args:
-        model: As for `Trainer`.
-        args: As for `Trainer`. Its `gradient_accumulation_steps` is set to fit each world size.
-        *more: As for `Trainer`.
+        *arguments: As for `Trainer`, or for the other base of your subclass. The
+            `gradient_accumulation_steps` of `args` is set to fit each world size.
         global_batch_size: The samples in one step of all ranks together.
         rendezvous: With one, the ranks regroup inside their processes. Without, the launcher
             restarts them, and they go on from a checkpoint.
         count_items: If the loss is a mean over tokens and ignores `num_items_in_batch`: says how
             many a batch has. It gets the batch as the collator gives it.
         hang_timeout: With `rendezvous`, as for `run_elastic`.
-        **options: As for `Trainer`.
+        extra_state: Further objects with `state_dict` and `load_state_dict`, by name. They go into
+            commits and checkpoints.
+        check_replicas: Compare the ranks' parameters and optimizers: with `rendezvous` as
+            `run_elastic` does, and otherwise at each checkpoint.
+        **options: Like `arguments`.
     """
 
     def __init__(
         self,
-        model: Any = None,
-        args: TrainingArguments | None = None,
-        *more: Any,
+        *arguments: Any,
         global_batch_size: int,
         rendezvous: BlockingRendezvous | None = None,
         count_items: Callable[[Any], SupportsFloat] | None = None,
         hang_timeout: float | timedelta | None = None,
+        extra_state: Mapping[str, Any] | None = None,
+        check_replicas: bool = True,
         **options: Any,
     ) -> None:
-        if type(global_batch_size) is not int or global_batch_size < 1:
-            raise ConfigError(
-                f"global_batch_size must be a whole number, 1 or more, not {global_batch_size!r}"
-            )
+        check_options(global_batch_size, extra_state, check_replicas)
         if hang_timeout is not None and rendezvous is None:
             raise ConfigError("hang_timeout needs rendezvous=; under a launcher, set ddp_timeout")
-        args = args or TrainingArguments("tmp_trainer")
-        check_arguments(args)
-        args.average_tokens_across_devices = True
-        if args.device.type == "cpu" and not args.use_cpu:
-            args.use_cpu = True  # Or each rank would believe itself alone.
-            _devices.look_up_again(args)
-        check_dataset(more[1] if len(more) > 1 else options.get("train_dataset"))
-        super().__init__(model, args, *more, **options)
         self.global_batch_size, self._count_items = global_batch_size, count_items
         self._rendezvous, self._hang_timeout = rendezvous, hang_timeout
-        check_trainer(self, ElasticTrainer)
+        self._extra_objects, self._check_replicas = extra_state, check_replicas
+        _refusals.check_class(type(self), ElasticTrainer)
+        _refusals.check_dataset(options.get("train_dataset"))
+        super().__init__(*arguments, **options)
+        _refusals.check_trainer(self, rendezvous is not None)
         # Not an override, since that of a subclass would then be given the fillers.
         vars(self)["training_step"] = functools.partial(self._weighted_step, self.training_step)
+        self._needs_fixed_size = _refusals.needs_fixed_size(self, rendezvous is not None)
         #: What follows is of one call of `Trainer.train`, which is a round or a launcher's attempt.
         self._elastic_state: ElasticState | None = None
         self._safe_point: Callable[[], None] = lambda: None
         self._checkpoint: str | None = None
-        self._weights: Iterator[float | None] = iter(())
+        self._gradients: Gradients | None = None
         self._uncounted: list[Any] = []
-        self._counts_tokens: bool | None = None
         self._stopped_early = False
         #: The last step that a checkpoint is known to have.
         self._saved_step = 0
@@ -96,7 +102,9 @@ class ElasticTrainer(Trainer):
 
         Raises:
             SystemExit: With code 143 after a SIGTERM, and with 0 in a spare that was never needed.
+            StateMismatchError: A checkpoint has not given back what was saved, or the ranks differ.
         """
+        _refusals.check_trainer(self, self._rendezvous is not None)
         if trial is not None:
             refuse("hyperparameter_search", "each trial would go on from the one before")
         path = resume_from_checkpoint
@@ -122,6 +130,18 @@ class ElasticTrainer(Trainer):
         _devices.go_on_alone(args, self._last_rank, self._last_device)
         self.create_accelerator_and_postprocess()
         return result
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """`Trainer` calls this before it acts on its arguments, whichever subclass made them."""
+        args = self.args
+        _refusals.check_arguments(args, self._rendezvous is not None)
+        args.average_tokens_across_devices = True
+        if args.device.type == "cpu" and not args.use_cpu:
+            args.use_cpu = True  # Or each rank would believe itself alone.
+            _devices.look_up_again(args)
+        super().create_accelerator_and_postprocess()
+        if args.fsdp and args.device.type == "cpu" and not self.is_fsdp_enabled:
+            _devices.shard_on_cpus(self)
 
     def get_train_dataloader(self) -> Any:
         args = self.args
@@ -152,17 +172,10 @@ class ElasticTrainer(Trainer):
             self.control.should_training_stop = True  # `Trainer` would take a step first.
             return [], None
         self._safe_point()
-        batches, weights = zip(*next(epoch_iterator), strict=True)
-        _, tokens = super().get_batch_samples(iter(batches), len(batches), device)
-        if self._counts_tokens is None:
-            self._counts_tokens = self._choose_weights(tokens, batches[0])
-        if self._counts_tokens:
-            weights = (1.0,) * len(batches)
-        # Fillers bring the step to the length that `Trainer` counts with.
-        fillers = num_batches - len(batches)
-        self._weights = iter((None,) * fillers + weights)
-        filler = {getattr(self.model, "main_input_name", "input_ids"): torch.zeros(0)}
-        return [*[filler] * fillers, *batches], tokens if self._counts_tokens else None
+        step = next(epoch_iterator)
+        _, tokens = super().get_batch_samples((batch for batch, _ in step), len(step), device)
+        assert self._gradients
+        return self._gradients.plan(step, tokens, num_batches)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Each batch's loss is its own mean, as in one process.
@@ -172,29 +185,30 @@ class ElasticTrainer(Trainer):
         """
         self.args.average_tokens_across_devices = False
         try:
-            return super().evaluation_loop(*args, **kwargs)
+            output = super().evaluation_loop(*args, **kwargs)
         finally:
             self.args.average_tokens_across_devices = True
+        if metrics := Metrics(self):
+            metrics.pool_evaluated()
+        return output
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        last = _evaluation.without_repeats(inputs, self.accelerator)
-        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
-        if last and loss is not None:
-            short, is_ours = last
-            short_loss = super().prediction_step(model, short, prediction_loss_only=True)[0]
-            loss = short_loss if is_ours else loss
-        return loss, *rest
+        inherited = super().prediction_step
 
-    def _weighted_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (weight := next(self._weights, 1.0)) is None:
-            return torch.zeros((), device=self.args.device)
-        # With these, `Trainer` divides the loss by the second.
-        scaled, self.loss_is_scaled_for_ga = self.loss_is_scaled_for_ga, False
-        self.current_gradient_accumulation_steps = 1 / weight if weight else math.inf  # type: ignore[assignment]
-        try:
-            return training_step(*args, **kwargs)
-        finally:
-            self.loss_is_scaled_for_ga = scaled
+        def predict(batch: Any, loss_only: bool) -> tuple[Any, ...]:
+            if loss_only:
+                return inherited(model, batch, prediction_loss_only=True)
+            return inherited(model, batch, *args, **kwargs)
+
+        return _evaluation.step(predict, inputs, self.accelerator, Metrics(self))
+
+    def _weighted_step(
+        self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
+        if self._gradients:
+            return self._gradients.run(step, model, inputs, num_items_in_batch)
+        self.current_gradient_accumulation_steps = 1
+        return step(model, inputs, num_items_in_batch)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """It is a collective. After a filler, that would come before the others' forward."""
@@ -204,17 +218,47 @@ class ElasticTrainer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         step, state = self.state.global_step, self._elastic_state
-        with state.busy() if state else contextlib.nullcontext():
+        busy = state.busy() if state else contextlib.nullcontext()
+        with busy, self._kept.saving(self._check_replicas and self._rendezvous is None):
             if self.args.should_save:
-                folder = Path(self._get_output_dir(None), f"checkpoint-{step}")
-                _checkpoints.note_data(folder, self._loader.settings)
+                folder = self._checkpoint_folder
+                _checkpoints.begin(folder, self._loader.settings, self._fixed_size)
             super()._save_checkpoint(model, trial)
         self._saved_step = step
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The last call before `Trainer` ends a checkpoint, and removes older ones."""
+        super()._save_rng_state(output_dir)
+        self._kept.complete(Path(output_dir))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         # Otherwise the folder has only the progress of a commit.
         if self._checkpoint or not self._elastic_state:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            load = functools.partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+            self._load_weights(Path(resume_from_checkpoint), load)
+
+    def _load_best_model(self) -> None:
+        self._load_weights(Path(self.state.best_model_checkpoint or ""), super()._load_best_model)
+
+    def _load_weights(self, folder: Path, inherited: Callable[[], None]) -> None:
+        is_overridden = super()._load_from_checkpoint.__func__ is not Trainer._load_from_checkpoint  # type: ignore[attr-defined]  # noqa: SLF001
+        if self.is_fsdp_enabled or is_overridden:
+            inherited()
+        elif not (folder / _state_file.NAME).exists():
+            _plain_checkpoints.load_weights(folder, self.model, inherited)
+        self._kept.load_model(folder)
+
+    @property
+    def _checkpoint_folder(self) -> Path:
+        return Path(self._get_output_dir(None), f"checkpoint-{self.state.global_step}")
+
+    @property
+    def _fixed_size(self) -> int | None:
+        return self.args.world_size if self._needs_fixed_size else None
+
+    @functools.cached_property
+    def _kept(self) -> KeptState:
+        return KeptState(self, self._extra_objects)
 
     def _choose(self, given: str | None) -> str | None:
         self._checkpoint = _checkpoints.choose(self._get_output_dir(None), given)
@@ -224,10 +268,15 @@ class ElasticTrainer(Trainer):
 
     def _train_from(self, folder: str | None, ignore_keys: list[str] | None) -> TrainOutput:
         self._stopped_early = bool(folder and _progress.was_stopped_early(folder))
-        self._uncounted, self._counts_tokens, self.current_flos = [], None, 0
+        self._uncounted, self.current_flos = [], 0
+        Metrics(self).clear()
+        self._kept  # noqa: B018  (it notes the weights before DDP replaces them with rank 0's)
         # An evaluation leaves this mark, with which Accelerate would not wrap the model in DDP.
         vars(self.model).pop("_is_accelerate_prepared", None)
-        return super().train(folder, ignore_keys_for_eval=ignore_keys)
+        try:
+            return super().train(folder, ignore_keys_for_eval=ignore_keys)
+        finally:
+            self._gradients = None
 
     def _train_round(
         self,
@@ -263,8 +312,12 @@ class ElasticTrainer(Trainer):
         """`Trainer` has made the optimizer and the scheduler, and loaded any checkpoint."""
         state, settings = self._elastic_state, self._loader.settings
         _progress.restore_callbacks(self.state, self.callback_handler.callbacks)
+        self._gradients = Gradients(self, counts_items=self._count_items is not None)
         if self._checkpoint:
-            _checkpoints.check_data(Path(self._checkpoint), settings)
+            _checkpoints.check_data(Path(self._checkpoint), settings, self._fixed_size)
+            self._kept.load(Path(self._checkpoint))
+        if self.is_fsdp_enabled:
+            check_sharded(self._kept.objects["model"])
         self._saved_step = self.state.global_step if self._checkpoint else 0
         if state is None:
             return
@@ -273,14 +326,7 @@ class ElasticTrainer(Trainer):
                 f"the job trains with the data settings {state.data}, and this node has "
                 f"{settings}; use the same dataset, global_batch_size and seed on every node"
             )
-        assert isinstance(self.optimizer, AcceleratedOptimizer)
-        scaler = {"scaler": self.accelerator.scaler} if self.accelerator.scaler else {}
-        state.attach(
-            model=self.model,
-            optimizer=self.optimizer.optimizer,
-            scheduler=self.lr_scheduler,
-            **scaler,
-        )
+        state.attach(**self._kept.objects)
 
     def _end_round(self) -> None:
         """Take off all that belongs to this round's process group and accelerator."""
@@ -294,45 +340,12 @@ class ElasticTrainer(Trainer):
         if hook := getattr(self, "neftune_hook_handle", None):
             hook.remove()
 
-    def _save_now(self) -> None:
+    def _save_now(self) -> Path | None:
+        """Save the present step, unless a checkpoint has it, and return where it is."""
         if self.state.global_step > self._saved_step:
             self._save_checkpoint(self.model_wrapped, None)
             self.callback_handler.on_save(self.args, self.state, self.control)
-
-    def _choose_weights(self, tokens: Any, batch: Any) -> bool:
-        """Whether the count of tokens weighs the micro-batches, in place of the loader."""
-        if self._count_items:
-            return False
-        if self._loss_is_divided_by(tokens, batch):
-            return True
-        labels = batch.get("labels")
-        if isinstance(labels, torch.Tensor) and labels.dim() > 1 and not labels.is_floating_point():
-            log.warning(
-                "the loss ignores num_items_in_batch; if it is a mean over tokens, give "
-                "ElasticTrainer a count_items, or the result depends on the world size"
-            )
-        return False
-
-    def _loss_is_divided_by(self, tokens: Any, batch: Any) -> bool:
-        """Whether the loss is a share of the step's loss already, and not a micro-batch's mean.
-
-        `Trainer` assumes so of any model that takes keywords. Many ignore the count of tokens, as
-        classifiers do, and their gradient would then grow with the number of micro-batches.
-        """
-        if self.loss_is_scaled_for_ga is not None:
-            return self.loss_is_scaled_for_ga
-        if tokens is None:
-            return False
-        assert self.model is not None
-        self.model.eval()
-        with torch.no_grad():
-            inputs = self._prepare_inputs(batch)
-            losses = [
-                self.compute_loss(self.model, dict(inputs), num_items_in_batch=count).sum()  # type: ignore[union-attr]
-                for count in (tokens, tokens * 1000)
-            ]
-        first, second = self.accelerator.gather(torch.stack(losses).unsqueeze(0)).float().T
-        return not (first.any() and torch.allclose(first, second, rtol=0.01, atol=0))
+        return self._checkpoint_folder if self._saved_step else None
 
 
 class _Hooks(TrainerCallback):

@@ -171,11 +171,10 @@ def hugging_face_refuses_by_name(folder, url):
     ):
         with pytest.raises(ConfigError, match=f"cannot work with {next(iter(settings))}"):
             _hugging_face(folder, settings)
-    for name, value in ("DeepSpeed", "zero.json"), ("FSDP", True):
-        args = hugging_face.arguments(folder)
-        setattr(args, name.lower(), value)  # Neither can be set up on this machine.
-        with pytest.raises(ConfigError, match=f"cannot work with {name}"):
-            _hugging_face(folder, args=args)
+    args = hugging_face.arguments(folder)
+    args.deepspeed = "zero.json"  # It cannot be set up on this machine.
+    with pytest.raises(ConfigError, match="cannot work with DeepSpeed"):
+        _hugging_face(folder, args=args)
     with pytest.raises(ConfigError, match="without a length and indices, such as this _Stream"):
         _hugging_face(folder, train_dataset=_Stream())
     for method in "get_train_dataloader", "_get_train_sampler":

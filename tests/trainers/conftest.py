@@ -9,8 +9,12 @@ from tests.trainers.jobs import Job
 @pytest.fixture(scope="session")
 def zygote():
     """The frameworks take many seconds to import, so only this process does, and once."""
-    ours = [f"tests.trainers.{name}" for name in ("agent", "hugging_face", "with_lightning")]
-    with Zygote(*ours, "asyncrdzv._launcher", "torch._dynamo") as zygote:
+    scripts = ("agent", "hugging_face", "hugging_face_setups", "lightning_setups", "with_lightning")
+    ours = [f"tests.trainers.{name}" for name in scripts]
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HF_HUB_OFFLINE", "1")  # TRL would send telemetry.
+            zygote = stack.enter_context(Zygote(*ours, "asyncrdzv._launcher", "torch._dynamo"))
         yield zygote
 
 

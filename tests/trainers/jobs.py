@@ -3,6 +3,7 @@
 import collections
 import json
 import signal
+import time
 
 import torch
 
@@ -22,6 +23,13 @@ class Job:
         code = f"from tests.trainers.exits import run_and_exit; run_and_exit({code!r})"
         self._processes[name] = self._zygote.start(code, stem=self.folder / name, env=env)
         return self._processes[name]
+
+    def check(self, code):
+        """Run code that asserts by itself. It may train many times, so only pytest times it out."""
+        process = self.run("check", code)
+        while process.poll() is None:
+            time.sleep(0.02)
+        assert process.poll() == 0, process.output[-20_000:]
 
     def alone(self, name="alone", **options):
         """Train in one process with no launcher, and return its result."""

@@ -1,0 +1,1 @@
+"""What the two `ElasticTrainer`s share. It imports neither framework."""

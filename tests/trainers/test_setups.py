@@ -1,0 +1,70 @@
+"""Real fine-tuning ends as an undisturbed process does, whatever the ranks go through."""
+
+import pytest
+
+REGROUP, GROW, SHRINK, TO_ONE = "regroup", (2, 3), (3, 2), (2, 1)
+ANY, RESTARTS = [REGROUP, SHRINK], [SHRINK, TO_ONE]
+
+#: For each setup: the ways that it must go through, and those of them that `make test` tries.
+SETUPS = {
+    "hugging_face": {
+        "mixtral": (ANY, [TO_ONE]),
+        "qwen_with_a_routers_loss": (ANY, [TO_ONE]),
+        "vit": (ANY, [(1, 1)]),
+        "llava": (ANY, []),
+        "lora_and_a_layer": (ANY, [(1, 1)]),
+        "added_adapter": (ANY, [(1, 1)]),
+        "static_graph": (ANY, []),
+        "unfreezing": (ANY, []),
+        "fsdp": (RESTARTS, [GROW]),
+        "fsdp_in_shards": (RESTARTS, []),
+        "fsdp_with_an_unused_layer": (RESTARTS, []),
+        "fsdp_with_lora": (RESTARTS, []),
+        "fsdp_with_lora_in_shards": (RESTARTS, []),
+        "fsdp_with_checkpointing": (RESTARTS, []),
+        "sft": (ANY, [TO_ONE]),
+        "sft_with_lora": (ANY, []),
+        "sft_without_padding": (ANY, []),
+        "sft_with_fsdp": (RESTARTS, []),
+        "dpo": (ANY, [REGROUP, TO_ONE]),
+        "dpo_with_lora": (ANY, []),
+        "dpo_with_fsdp": (RESTARTS, []),
+        "reward": (ANY, []),
+        "orpo": (ANY, []),
+    },
+    "lightning": {
+        "callbacks_that_change_weights": (ANY, [REGROUP, TO_ONE]),
+        "callbacks_that_watch": (ANY, [REGROUP]),
+        "tqdm_bar": (ANY, []),
+        "averaging_each_epoch": (ANY, []),
+        "unfreezing": (ANY, []),
+        "unfreezing_a_static_graph": (ANY, [TO_ONE]),
+        "static_graph": (ANY, []),
+        "other_ddp_options": (ANY, []),
+        "double_precision": (ANY, []),
+        "zero": (RESTARTS, []),
+        "fsdp": (RESTARTS, [GROW]),
+        "fsdp_with_whole_checkpoints": (RESTARTS, []),
+        "fsdp_with_unfreezing": (RESTARTS, []),
+    },
+}
+
+
+def cases():
+    for framework, setups in SETUPS.items():
+        for name, (ways, quick) in setups.items():
+            if quick:
+                yield pytest.param(framework, name, quick, id=f"{framework}-{name}")
+            rest = [way for way in ways if way not in quick]
+            slow = {"id": f"{framework}-{name}-further", "marks": pytest.mark.slow}
+            yield pytest.param(framework, name, rest, **slow)
+
+
+@pytest.mark.parametrize(("framework", "name", "ways"), list(cases()))
+def test_a_setup_gives_the_undisturbed_result(new_job, framework, name, ways):
+    job = new_job(None)
+    code = (
+        f"from tests.trainers import stages, {framework}_setups as setups\n"
+        f"stages.check(setups.{name}, {str(job.folder)!r}, {job.url!r}, {ways})"
+    )
+    job.check(code)
