@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import ipaddress
+import os
 import signal
 import socket
 import ssl
@@ -10,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from asyncrdzv._local import custom_etcd
+from asyncrdzv._local import OPEN_TO_ALL, served_etcd
 from asyncrdzv._runtime import handle_of
 from asyncrdzv.errors import ConfigError, RendezvousError
 
@@ -22,7 +23,7 @@ def serve(host: str, port: int, data_dir: Path | None, cert: Path | None, key: P
     with (
         until_told_to_end(),
         _claimed(data_dir),
-        custom_etcd(
+        served_etcd(
             host=str(address),
             port=port,
             data_dir=data_dir,
@@ -32,8 +33,10 @@ def serve(host: str, port: int, data_dir: Path | None, cert: Path | None, key: P
     ):
         kept = f"its data stays in {data_dir}" if data_dir else "its data is then deleted"
         note = f"asyncrdzv: etcd serves until Ctrl-C; {kept}"
-        if not address.is_loopback:
-            note += ". Anyone who can reach its port can read and change every job"
+        if os.environ.get("ASYNCRDZV_PASSWORD"):
+            note += ". Its clients need the same ASYNCRDZV_PASSWORD"
+        elif not address.is_loopback:
+            note += f". {OPEN_TO_ALL}"
         print(note, file=sys.stderr)
         # A certificate lists the name that the user knows, and seldom the address behind it.
         by_name = tls_flags and ":" not in host

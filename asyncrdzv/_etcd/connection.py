@@ -162,7 +162,7 @@ class Connection:
                     delivered |= failure.delivered
                     silence = isinstance(failure, NoAnswer)
                     if isinstance(failure, TokenExpired):
-                        self._login.forget(login)
+                        self._login.refused(login)
                     elif not silence or link.answers == answers:
                         await self._note_failure(link, failure)
                     if deadline.passed and (silence or tries > len(self.cluster.endpoints)):

@@ -48,6 +48,8 @@ class Busy(RetryableError):
 
 
 class TokenExpired(RetryableError):
+    """The request needs a new login."""
+
     delivered = False
 
 
@@ -69,15 +71,16 @@ _BY_TEXT: dict[str, type[Exception]] = {
     "revision of auth store is old": TokenExpired,
     "revision in header is old": TokenExpired,
 }
+_NO_LOGIN = "user name is empty"
 _REMEDIES: dict[str, tuple[type[RendezvousError], str]] = {
     "authentication failed": (
         ConfigError,
-        "refused the password of user {user!r}; check the user in the URL, and the password "
-        "there or in ASYNCRDZV_PASSWORD",
+        "refused the password of user {user!r}; check ASYNCRDZV_PASSWORD, or the login in the URL",
     ),
-    "user name is empty": (
+    _NO_LOGIN: (
         ConfigError,
-        "wants a login; put user@ before the host in the URL, and set ASYNCRDZV_PASSWORD",
+        "wants a login; set ASYNCRDZV_PASSWORD, and for another user than root, put user@ before "
+        "the host in the URL",
     ),
     "permission denied": (
         ConfigError,
@@ -110,9 +113,13 @@ def classify(cluster: Cluster, code: grpc.StatusCode | None, details: str) -> Ex
     for text, kind in _BY_TEXT.items():
         if text in details:
             return kind(details)
+    if _NO_LOGIN in details and cluster.password:
+        return TokenExpired(details)
+    if "permission denied" in details and not (cluster.password or cluster.cert):
+        details = _NO_LOGIN  # That is how etcd refuses a watch without one.
     for text, (error, remedy) in _REMEDIES.items():
         if text in details:
-            return error(f"etcd at {cluster} {remedy.format(user=cluster.user)}")
+            return error(f"etcd at {cluster} {remedy.format(user=cluster.login_name)}")
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return NoAnswer("no answer in time")
     if code == grpc.StatusCode.UNIMPLEMENTED:

@@ -62,6 +62,12 @@ class Login:
         if self.metadata is metadata:
             self.metadata = self._without_token
 
+    def refused(self, metadata: Metadata | None) -> None:
+        """etcd wants a new token, or a first one."""
+        if self._cluster.password:
+            self._without_token = None
+        self.forget(metadata)
+
     def suspect(self, link: Link) -> None:
         """The member has gone silent. Find out in the background whether the token is why."""
         if self.metadata not in (None, NEEDS_LEADER) and not self._checking:
@@ -86,7 +92,8 @@ class Login:
             await link.close()
 
     async def _authenticate(self, link: Link) -> Metadata:
-        request = rpc.AuthenticateRequest(name=self._cluster.user, password=self._cluster.password)
+        cluster = self._cluster
+        request = rpc.AuthenticateRequest(name=cluster.login_name, password=cluster.password)
         options = {"timeout": self._patience, "metadata": NEEDS_LEADER}
         try:
             with link.calling(link.auth.Authenticate, request, **options) as call:

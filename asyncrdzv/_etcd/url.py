@@ -34,10 +34,15 @@ class Cluster:
     endpoints: tuple[Endpoint, ...]
     tls: bool = False
     user: str | None = None
+    #: Without a user it is root's, and is sent only if etcd asks for a login.
     password: str | None = field(default=None, repr=False)
     cacert: Path | None = None
     cert: Path | None = None
     key: Path | None = None
+
+    @property
+    def login_name(self) -> str:
+        return self.user or "root"
 
     def __str__(self) -> str:
         return ",".join(map(str, self.endpoints))
@@ -108,7 +113,7 @@ def _split_scheme(text: str) -> tuple[str, str]:
 
 def _login(login: str) -> tuple[str | None, str | None]:
     if not login:
-        return None, None
+        return None, os.environ.get("ASYNCRDZV_PASSWORD") or None
     user, _, password = map(unquote, login.partition(":"))
     password = password or os.environ.get("ASYNCRDZV_PASSWORD", "")
     if not user or not password:

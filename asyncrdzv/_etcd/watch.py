@@ -174,6 +174,6 @@ class Watch:
     def _refusal(self, reason: str) -> Exception:
         # etcd 3.4 says "permission denied" for an expired token too, so log in again first.
         self._refusals += 1
-        if self._connection.cluster.user and self._refusals < 3:
+        if self._connection.cluster.password and self._refusals < 3:
             return TokenExpired(reason)
         return classify(self._connection.cluster, None, reason)

@@ -1,6 +1,9 @@
 """`LocalEtcd`: which members to start, with which flags."""
 
 import asyncio
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -9,6 +12,7 @@ from typing import Any, Self
 
 import attrs
 
+from asyncrdzv._local import admin
 from asyncrdzv._local.binary import find_etcd
 from asyncrdzv._local.guard import Guard
 from asyncrdzv._local.member import LocalMember
@@ -18,17 +22,28 @@ from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import ConfigError, RendezvousError
 
 MAX_MEMBERS = 9
+SWEEP_BYTES = 512_000_000
+_LONGEST_PASSWORD = 72
+OPEN_TO_ALL = (
+    "Anyone who can reach its port can read and change every job; set ASYNCRDZV_PASSWORD on all "
+    "hosts to keep others out"
+)
 
 
 @attrs.frozen
 class Options:
-    """What `asyncrdzv serve` and the tests may choose beyond `LocalEtcd`'s arguments."""
+    """What `asyncrdzv serve`, the launcher and the tests may choose beyond `LocalEtcd`'s arguments."""
 
     host: str = "127.0.0.1"
     port: int = 0
     data_dir: Path | None = None
     tls: bool = False
     flags: Callable[[int], Sequence[str]] = lambda index: ()
+    #: The password of the user root, which a lone member then requires.
+    password: str = attrs.field(default="", repr=False)
+    #: After each so many bytes of writes, old values are freed, and there is no quota. With `None`
+    #: it fills up as a site's etcd does.
+    sweep_bytes: int | None = None
 
 
 class LocalEtcd:
@@ -50,7 +65,7 @@ class LocalEtcd:
                 f"members must be a whole number from 1 to {MAX_MEMBERS}, not {members!r}"
             )
         self._size = members
-        self._options = Options()
+        self._options = Options(sweep_bytes=SWEEP_BYTES)
         self._guard: Guard | None = None
         self._members: tuple[LocalMember, ...] = ()
 
@@ -105,29 +120,68 @@ class LocalEtcd:
             return
         try:
             guard = self._guard = Guard()
-            self._members = tuple(self._launch(guard, program, i) for i in range(self._size))
-            deadline = Deadline(START_SECONDS)
-            while not all(handle_of(member).started(deadline) for member in self._members):
-                yield
+            if self._options.password:
+                yield from self._protecting(guard, program)
+            yield from self._launching(guard, program, on_network=True)
+            if every := self._options.sweep_bytes:
+                self._administer(guard, "sweep", str(self._options.data_dir or "."), str(every))
         except BaseException:
             self.stop()
             raise
 
-    def _launch(self, guard: Guard, program: str, index: int) -> LocalMember:
+    def _protecting(self, guard: Guard, program: str) -> Generator[None, None, None]:
+        """Set the password in a first run that only this user can reach."""
+        yield from self._launching(guard, program, on_network=False)
+        script = self._administer(guard, "protect")
+        while script.poll() is None:
+            yield
+        self._members[0].kill()
+        if script.returncode:
+            cause = (guard.folder / "protect.log").read_text(errors="replace").strip()
+            if "authentication failed" in cause:
+                raise ConfigError(
+                    f"the data in {self._options.data_dir} has another password; set "
+                    "ASYNCRDZV_PASSWORD to that one, or choose another folder"
+                )
+            raise RendezvousError(f"could not set etcd's password: {cause}")
+
+    def _launching(
+        self, guard: Guard, program: str, *, on_network: bool
+    ) -> Generator[None, None, None]:
+        self._members = tuple(
+            self._launch(guard, program, index, on_network) for index in range(self._size)
+        )
+        deadline = Deadline(START_SECONDS)
+        while not all(handle_of(member).started(deadline) for member in self._members):
+            yield
+
+    def _administer(self, guard: Guard, task: str, *arguments: str) -> subprocess.Popen[bytes]:
+        env = os.environ | {
+            "ASYNCRDZV_PASSWORD": self._options.password,
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        }
+        command = [sys.executable, "-P", "-S", admin.__file__, task, *arguments]
+        return guard.spawn(command, env, guard.folder / f"{task}.log")
+
+    def _launch(self, guard: Guard, program: str, index: int, on_network: bool) -> LocalMember:
         options = self._options
         host = f"[{options.host}]" if ":" in options.host else options.host
         address = f"{host}:{options.port or guard.reserve_port()}"
         secure = "s" if options.tls else ""
         name = f"member{index}"
-        # Peers talk through Unix sockets in the private folder; etcd wants a port in the name.
+        # Unix sockets are in the private folder, and etcd wants a port in their names.
         peers = {f"member{i}": f"unix://member{i}:0" for i in range(self._size)}
+        clients = [f"http{secure}://{address}"] if on_network else []
+        if options.password or options.sweep_bytes:
+            clients.append(f"unix://{admin.SOCKET}{index}:0")
+        swept = ["--quota-backend-bytes=-1", f"--snapshot-count={admin.SNAPSHOT_COUNT}"]
         # A lone member has no rival, so a short election only makes it start sooner.
         heartbeat_ms = 10 if self._size == 1 else 100
         command = [
             program,
             f"--name={name}",
             f"--data-dir={(options.data_dir or Path()) / name}",
-            f"--listen-client-urls=http{secure}://{address}",
+            f"--listen-client-urls={','.join(clients)}",
             f"--advertise-client-urls=http{secure}://{address}",
             f"--listen-peer-urls={peers[name]}",
             f"--initial-advertise-peer-urls={peers[name]}",
@@ -139,6 +193,7 @@ class LocalEtcd:
             "--auto-compaction-retention=5m",
             "--enable-grpc-gateway=false",
             "--logger=zap",
+            *(swept if options.sweep_bytes else ()),
             *options.flags(index),
         ]
         process = EtcdProcess(guard, name, f"etcd{secure}://{address}", command, self._has_quorum)
@@ -159,3 +214,12 @@ class _CustomEtcd(LocalEtcd):
 def custom_etcd(*, members: int = 1, **options: Any) -> LocalEtcd:
     """A `LocalEtcd`, not yet started, with the given `Options`."""
     return _CustomEtcd(members, Options(**options))
+
+
+def served_etcd(**options: Any) -> LocalEtcd:
+    """The etcd of `serve` or of a launcher, which requires `ASYNCRDZV_PASSWORD` if that is set."""
+    password = os.environ.get("ASYNCRDZV_PASSWORD", "")
+    # bcrypt ignores the rest, or refuses it.
+    if len(os.fsencode(password)) > _LONGEST_PASSWORD:
+        raise ConfigError(f"ASYNCRDZV_PASSWORD may have {_LONGEST_PASSWORD} bytes; shorten it")
+    return custom_etcd(password=password, sweep_bytes=SWEEP_BYTES, **options)

@@ -16,7 +16,7 @@ from asyncrdzv.errors import RendezvousError
 # returns when the kernel closes our end of the pipe. PDEATHSIG would not do: it fires when the
 # spawning thread ends, and removes no folder. Nor would Python, which `pkill python` kills too.
 _WATCHDOG = """\
-trap '' HUP INT QUIT TERM
+trap '' HUP INT QUIT TERM USR1 USR2
 read -r _
 rm -rf -- "$1" || rm -rf -- "$1"
 kill -s KILL 0

@@ -19,6 +19,8 @@ POLL_SECONDS = 0.01
 # What etcd logs once its port is open, and once it also has a leader.
 _LISTENING = "now serving peer/client/metrics"
 _SERVING = "serving client traffic"
+#: After this line it takes no calls, and may take seconds to exit.
+_SIGNALLED = b"received signal; shutting down"
 
 
 class EtcdProcess:
@@ -66,7 +68,18 @@ class EtcdProcess:
     def running(self) -> bool:
         return self._process.poll() is None and not self._paused
 
+    def is_ending(self) -> bool:
+        """Whether it has exited, or has been told to by a signal since the last call."""
+        with contextlib.suppress(FileNotFoundError), self.log.open("rb") as log:
+            log.seek(self._log_read)
+            news = log.read()
+            self._log_read += news.rfind(b"\n") + 1
+            if _SIGNALLED in news:
+                return True
+        return self._process.poll() is not None
+
     def _spawn(self) -> subprocess.Popen[bytes]:
+        self._log_read = 0
         # etcd reads every flag from ETCD_* too, and would send its peer traffic to a proxy.
         env = {
             name: value
