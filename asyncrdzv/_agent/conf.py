@@ -14,6 +14,9 @@ from asyncrdzv._rendezvous.config import LEAST_TTL
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 
+#: Tells an agent's workers `MIN:MAX`. `ASYNCRDZV_NNODES` would change what `from_env` gives them.
+NNODES_VARIABLE = "ASYNCRDZV_AGENT_NNODES"
+
 
 def _seconds(text: str) -> float:
     if not 0 <= (value := float(text)) < math.inf:
@@ -119,7 +122,8 @@ def check_private_etcd(max_nodes: int) -> None:
     if max_nodes > 1:
         raise ConfigError(
             f"a job of up to {max_nodes} nodes needs an etcd that all of them reach; give "
-            "--rdzv-endpoint HOST:PORT (`asyncrdzv serve` starts one)"
+            "--rdzv-endpoint HOST:PORT (`asyncrdzv serve` starts one), or give `asyncrdzv run` "
+            "--master-addr and --node-rank"
         )
 
 

@@ -4,7 +4,7 @@ import argparse
 import difflib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,8 +20,12 @@ _EXIT_CODES = (
 class _Parser(argparse.ArgumentParser):
     """A parser whose errors show no password, and the usage of the command that they are in."""
 
-    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
-        parsed, unknown = super().parse_known_args(*args, **kwargs)
+    #: What the words go through first.
+    spell_out: Callable[[Sequence[str]], list[str]] | None = None
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = self.spell_out(args) if self.spell_out else args
+        parsed, unknown = super().parse_known_args(words, namespace)
         if unknown:
             flags = re.findall(r"--[\w-]+", self.format_help())
             nearest = difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
@@ -60,7 +64,7 @@ def _parser() -> _Parser:
     parser.add_argument("--version", action="version", version=f"asyncrdzv {version('asyncrdzv')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, does: str, *parents: _Parser) -> argparse.ArgumentParser:
+    def command(name: str, does: str, *parents: _Parser) -> _Parser:
         return commands.add_parser(
             name, help=does, description=does, parents=parents, allow_abbrev=False
         )
@@ -68,7 +72,8 @@ def _parser() -> _Parser:
     job = _Parser(add_help=False, parents=[shared])
     job.add_argument("run_id", help="the job")
 
-    add_flags(command("run", "start a training script on this host, as torchrun does"))
+    run = command("run", "start a training script on this host, as torchrun does")
+    run.spell_out = add_flags(run)
     serve = command("serve", "run an etcd for a small cluster, and print its URL")
     serve.add_argument(
         "--host",

@@ -14,11 +14,12 @@ from attrs import define, field
 
 from asyncrdzv._agent.conf import Conf
 from asyncrdzv._launcher.children import Children
-from asyncrdzv._launcher.failure import HostFailedError
+from asyncrdzv._launcher.failure import UnhealthyError
 from asyncrdzv._launcher.health import HealthCheck
 from asyncrdzv._launcher.logs import Logs
 from asyncrdzv._launcher.options import Options
 from asyncrdzv._launcher.worker_group import WorkerGroup
+from asyncrdzv._protocol.ranks import NODE_RANK
 from asyncrdzv._rendezvous import JobHandle
 from asyncrdzv._runtime import bridge
 from asyncrdzv._runtime.time import Deadline
@@ -36,6 +37,8 @@ class StopRequest:
         self._made = anyio.Event()
         #: Set by a second Ctrl-C.
         self.insisted = anyio.Event()
+        #: Set by a second signal of any kind.
+        self.repeated = anyio.Event()
 
     def make(self, number: Signals) -> None:
         if self.signal and number == Signals.SIGINT:
@@ -69,6 +72,13 @@ class LauncherContext:
     def name(self) -> str:
         return self.conf.options.get("host") or self.options.local_addr or socket.gethostname()
 
+    @property
+    def node_options(self) -> dict[str, Any]:
+        """The keyword arguments of this host's nodes."""
+        node_rank = self.options.node_rank
+        meta = {} if node_rank is None else {"meta": {NODE_RANK: str(node_rank)}}
+        return {"host": self.options.local_addr, **meta, **self.conf.options}
+
     def worker_group(self, env: Callable[[int], Mapping[str, str]]) -> WorkerGroup:
         logs = Logs(self.options, self.job.run_id, self.scratch)
         return WorkerGroup(
@@ -79,7 +89,7 @@ class LauncherContext:
         """Tell the history of a failed health check, and give up."""
         deadline = Deadline(_HISTORY_SECONDS)
         await bridge.call(self.job.note_failed_check(self.name, complaint, deadline))
-        raise HostFailedError(f"this host stays out of {self.job}, because {complaint}", report)
+        raise UnhealthyError(f"this host stays out of {self.job}, because {complaint}", report)
 
 
 async def run_in_context(

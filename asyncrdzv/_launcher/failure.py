@@ -1,6 +1,8 @@
 """What is known of a worker that has failed, and how the launcher's output ends."""
 
 import json
+import re
+import signal
 import socket
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +11,16 @@ from attrs import frozen
 
 from asyncrdzv._runtime.text import printable
 
+#: Causes: a worker has failed by itself, or may have been taken down by a peer.
+OWN, PEER = "own", "peer"
 _LONGEST_TRACEBACK = 20_000
+#: An error in a traceback, as gloo, NCCL, a store, a socket or `run_elastic` raise for a lost peer.
+_LOST_PEER = re.compile(
+    r"^(?!\s).*(\bpeers?\b|Dist(Network|Backend|Store)Error|gloo/|Gloo |NCCL (error|communicator)"
+    r"|Connection(Reset|Aborted)Error|BrokenPipeError|EOFError|StaleRoundError|StoreTimeoutError)",
+    re.MULTILINE,
+)
+_OWN_SIGNALS = signal.SIGKILL, signal.SIGSEGV, signal.SIGILL, signal.SIGBUS, signal.SIGFPE
 
 
 class Uncaught(NamedTuple):
@@ -44,6 +55,20 @@ class Failure:
     #: No peer's failure can have led to it.
     is_its_own: bool
     uncaught: Uncaught | None
+    #: Its exit code or minus its signal. `None` if it has not ended, or the launcher has killed it.
+    status: int | None = None
+    #: The seconds from its start to `at`.
+    ran_for: float = 0
+
+    @property
+    def cause(self) -> str:
+        """`OWN`, `PEER`, or for an exit with no traceback, its code."""
+        if self.uncaught:
+            return PEER if _LOST_PEER.search(self.uncaught.traceback) else OWN
+        if self.status and 0 < self.status < 128:
+            return f"exit {self.status}"
+        # A shell gives 128 + N for a program that signal N has ended.
+        return OWN if self.status and abs(self.status) % 128 in _OWN_SIGNALS else PEER
 
     def __str__(self) -> str:
         who = f"local rank {self.local_rank}" if self.rank is None else f"rank {self.rank}"
@@ -64,3 +89,16 @@ class HostFailedError(Exception):
         # A report may have come from another host.
         lines = (printable(line.expandtabs()) for line in f"{why}\n{report}".strip().split("\n"))
         super().__init__("\n".join(lines))
+
+
+class UnhealthyError(HostFailedError):
+    """The host has failed its health check."""
+
+
+class JobFailedError(HostFailedError):
+    """The script has failed on every host, and so all launchers give up."""
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The error itself, or the first one within nested groups."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -7,8 +7,10 @@ import signal
 from asyncrdzv._agent import restart_policy
 from asyncrdzv._job import Job
 from asyncrdzv._launcher.context import LauncherContext
-from asyncrdzv._launcher.failure import HostFailedError
+from asyncrdzv._launcher.failure import Failure, HostFailedError
+from asyncrdzv._launcher.job_failure import HostInRound, JobFailure
 from asyncrdzv._launcher.keeper import WorkerKeeper
+from asyncrdzv._launcher.waiting import first_of
 from asyncrdzv._rendezvous import Rendezvous, environment
 from asyncrdzv._rendezvous.node.heartbeat import Heartbeat
 from asyncrdzv._runtime import handle_of
@@ -27,13 +29,31 @@ class InProcess(WorkerKeeper):
             hosts=context.options.nnodes,
             nodes_per_host=context.size,
             host_id=secrets.token_hex(6),
-            options={"host": context.options.local_addr, **context.conf.options},
+            options=context.node_options,
         )
         # What the workers would refuse is refused here, once.
         last = {**variables, "LOCAL_RANK": str(context.size - 1)}
         config = handle_of(environment.build(Rendezvous, last, {})).config
         super().__init__(context, variables)
         restart_policy.warn_of_no_restarts(config, context.options.max_restarts)
+        self._job_failure = JobFailure(context.job)
+        #: The latest in which a worker that has failed had a rank.
+        self._last_round = HostInRound(0, 0, 0)
+
+    async def run(self) -> None:
+        await first_of(super().run, self._job_failure.raise_when_declared)
+
+    async def _on_failure(self, failure: Failure, first: Failure) -> None:
+        size = self._context.size
+        # A worker that outlives a peer meets the same bug in a later round.
+        rounds = [
+            HostInRound(each.token, (each.rank or 0) // size, each.world_size // size)
+            for each in self._monitors[failure.local_rank].rounds
+        ]
+        self._last_round = max([self._last_round, *rounds])
+        await self._job_failure.note(rounds, failure.cause)
+        if self._restarts == self._options.max_restarts:
+            await self._job_failure.end_job_if_everywhere(self._last_round, failure, first.report())
 
     def _was_dismissed(self, local_rank: int, heartbeat: Heartbeat | None) -> bool:
         if heartbeat and heartbeat.drained:

@@ -9,7 +9,7 @@ import anyio
 from asyncrdzv._launcher.context import LauncherContext
 from asyncrdzv._launcher.failure import Failure, HostFailedError
 from asyncrdzv._launcher.monitor import Monitor
-from asyncrdzv._launcher.waiting import back_off, first_of
+from asyncrdzv._launcher.waiting import back_off, first_of, wait_for_own_signal
 from asyncrdzv._rendezvous import environment
 from asyncrdzv._rendezvous.node.heartbeat import Heartbeat
 from asyncrdzv._runtime import log
@@ -88,6 +88,7 @@ class WorkerKeeper(ABC):
             self._done.set()
             self._late_failure = self._late_failure or worker.failure(how)
         else:
+            await wait_for_own_signal(worker.child.poll())
             return worker.failure(how)
         return None
 
@@ -99,6 +100,7 @@ class WorkerKeeper(ABC):
         log.warning("%s", printable(str(failure)))
         if complaint := await self._context.health.complaint():
             await self._context.stay_out(complaint, first.report())
+        await self._on_failure(failure, first)
         if self._restarts == most:
             why = f"a worker has failed, and no restart is left of {most}"
             raise HostFailedError(why, first.report())
@@ -108,6 +110,9 @@ class WorkerKeeper(ABC):
     def _variables_of(self, local_rank: int) -> Mapping[str, str]:
         """Further variables for the worker that starts now."""
         return {}
+
+    async def _on_failure(self, failure: Failure, first: Failure) -> None:  # noqa: B027
+        """Hear of a failure before it costs a restart. `first` began the series."""
 
     @abstractmethod
     def _was_dismissed(self, local_rank: int, heartbeat: Heartbeat | None) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -30,6 +31,8 @@ class WorkerLogs:
     #: Those that are also shown, each line after `prefix`.
     teed: dict[int, Path]
     prefix: bytes
+    #: A teed line with one of these texts is also added to that file.
+    filtered: dict[int, tuple[Path, list[bytes]]]
 
     async def tee(self, ended: anyio.Event) -> None:
         """Show the lines as they come, up to the last one."""
@@ -51,7 +54,12 @@ class WorkerLogs:
             if not (line.endswith(b"\n") or last or len(line) == _LONGEST_LINE):
                 file.seek(-len(line), os.SEEK_CUR)
                 return
+            path, texts = self.filtered.get(number, (None, []))
+            matches = any(text in line for text in texts)
             line = self.prefix + line.removesuffix(b"\n") + b"\n"
+            if path and matches:
+                with contextlib.suppress(OSError), path.open("ab") as copy:
+                    copy.write(line)
             with contextlib.suppress(OSError, ValueError):  # It is broken, or closed.
                 if hasattr(console, "buffer"):
                     console.buffer.write(line)
@@ -98,8 +106,13 @@ class Logs:
                 teed |= {int(stream): path} if stream in tee and shown else {}
             elif not shown:
                 streams[int(stream)] = Path(os.devnull)
-        template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        template = options.line_prefix or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         prefix = Template(template or "[${role_name}${local_rank}]:").safe_substitute(
-            role_name=options.role, rank=rank, local_rank=local_rank
+            role_name=options.role, rank=rank, local_rank=local_rank, hostname=socket.gethostname()
         )
-        return WorkerLogs(folder / "error.json", streams, teed, os.fsencode(prefix))
+        filtered = {
+            n: (folder.with_name(f"filtered_{path.name}"), [*map(os.fsencode, texts)])
+            for n, path in teed.items()
+            if (texts := options.filters.get(Streams(n)))
+        }
+        return WorkerLogs(folder / "error.json", streams, teed, os.fsencode(prefix), filtered)

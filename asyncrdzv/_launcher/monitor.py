@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections import deque
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Self
@@ -26,6 +27,7 @@ _RETURN_SECONDS = 2.0
 _EXIT_SECONDS = 30.0
 _ASK_SECONDS = 5.0
 _MOST_BYTES = 1 << 16
+_MOST_ROUNDS = 16
 
 
 class Monitor:
@@ -39,6 +41,8 @@ class Monitor:
         self._socket.setblocking(False)
         #: There is none before the script has called `from_env` and `join`.
         self.latest: Heartbeat | None = None
+        #: A heartbeat from each of the last few rounds in which it has had a rank, oldest first.
+        self.rounds: deque[Heartbeat] = deque(maxlen=_MOST_ROUNDS)
         self._heard = 0
 
     def __enter__(self) -> Self:
@@ -71,6 +75,8 @@ class Monitor:
         with contextlib.suppress(BlockingIOError):
             while True:
                 self.latest = Heartbeat.load(self._socket.recv(_MOST_BYTES))
+                if self.latest.token != (self.rounds[-1].token if self.rounds else 0):
+                    self.rounds.append(self.latest)
                 self._heard += 1
 
     async def _pass_on_drain(self) -> None:

@@ -6,6 +6,8 @@ from signal import Signals
 
 from attrs import field, frozen
 
+NUMA_BINDINGS = "node", "socket", "exclusive", "core-complex"
+
 
 class Streams(IntFlag):
     """As in torchrun's `--redirects` and `--tee`."""
@@ -13,6 +15,16 @@ class Streams(IntFlag):
     NONE = 0
     OUT = 1
     ERR = 2
+
+
+@frozen(kw_only=True)
+class SharedEtcd:
+    """The etcd that one launcher of the job serves to the others, as torchrun does its store."""
+
+    host: str
+    port: int
+    #: Whether this launcher serves it. `None` leaves that to the one that has the address.
+    is_mine: bool | None
 
 
 @frozen(kw_only=True)
@@ -35,6 +47,12 @@ class Options:
     nproc_per_node: int | str
     #: Empty for a private etcd.
     endpoint: str = field(default="", repr=False)
+    #: Set if a launcher serves the etcd at `endpoint`.
+    shared_etcd: SharedEtcd | None = None
+    #: This host's place in a job of fixed size, if the user has chosen it.
+    node_rank: int | None = None
+    #: The command is one for torchrun's static backend, in which no two hosts share a node rank.
+    static: bool = False
     run_id: str | None = None
     conf: dict[str, str] = field(factory=dict, repr=False)
     local_addr: str | None = None
@@ -50,5 +68,15 @@ class Options:
     tee: dict[int | None, Streams]
     #: The local ranks whose output reaches the console, or empty for all.
     shown: frozenset[int] = frozenset()
+    #: The template of what comes before each line that is teed, if not the default.
+    line_prefix: str = ""
+    #: By stream: teed lines with one of these texts also go to a file of all local ranks.
+    filters: dict[Streams, tuple[str, ...]] = field(factory=dict)
+    #: Each worker sees only its own GPU, and has `LOCAL_RANK=0`.
+    virtual_local_rank: bool = False
+    #: One of torchrun's modes, if workers are to run on the CPUs near their GPUs.
+    numa_binding: str | None = None
+    #: Those CPUs by local rank, once the launcher has found them.
+    cpus: tuple[set[int], ...] = ()
     signals: tuple[Signals, ...] = ()
     shutdown_timeout: float

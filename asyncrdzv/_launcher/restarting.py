@@ -9,15 +9,18 @@ import signal
 import anyio
 
 from asyncrdzv._agent import ending, master, restart_policy
+from asyncrdzv._agent.conf import NNODES_VARIABLE
 from asyncrdzv._launcher.context import LauncherContext
-from asyncrdzv._launcher.failure import Failure, HostFailedError
+from asyncrdzv._launcher.failure import OWN, PEER, Failure, HostFailedError, JobFailedError
+from asyncrdzv._launcher.job_failure import HostInRound, JobFailure
 from asyncrdzv._launcher.ranks import assign_ranks, pass_exit_barrier
 from asyncrdzv._launcher.store_server import StoreServer
-from asyncrdzv._launcher.waiting import first_of
+from asyncrdzv._launcher.waiting import first_of, wait_for_own_signal
 from asyncrdzv._launcher.worker import Worker
+from asyncrdzv._protocol.ranks import NODE_RANK
 from asyncrdzv._rendezvous import MasterAddress, Membership, Rendezvous
 from asyncrdzv._runtime import bridge, handle_of, log
-from asyncrdzv.errors import JobFinishedError, RendezvousError
+from asyncrdzv.errors import ConfigError, JobFinishedError, RendezvousError
 
 _FIRST_REPORT = "asyncrdzv/failure/report"
 _REPORT_SECONDS = 1.0
@@ -35,11 +38,12 @@ class Restarting:
                 run_id=context.job.run_id,
                 min_nodes=low,
                 max_nodes=high,
-                **{"host": self._options.local_addr, **context.conf.options},
+                **context.node_options,
             )
         )
         self._workers = context.worker_group(lambda _: self._constant_variables())
         self._store_server = StoreServer(context.children)
+        self._job_failure = JobFailure(context.job)
         #: The round that it is in. There is none while it waits for the next.
         self._membership: Membership | None = None
         self._restarts = 0
@@ -52,7 +56,12 @@ class Restarting:
             asyncio.get_running_loop().call_soon_threadsafe, stop.make, signal.SIGTERM
         )
         try:
-            await first_of(self._play_rounds, self._wait_for_signal)
+            await first_of(
+                self._play_rounds, self._wait_for_signal, self._job_failure.raise_when_declared
+            )
+        except JobFailedError as error:
+            node.say_error(str(error))
+            raise
         finally:
             with anyio.CancelScope(shield=True):
                 node.exit_intent.on_drain = None
@@ -107,6 +116,7 @@ class Restarting:
                 log.warning("round %d ended before workers started: %s", membership.round, error)
 
     async def _start_workers(self, membership: Membership) -> list[Worker]:
+        await self._check_node_rank(membership)
         round, size = handle_of(membership), self._context.size
         etcd_host = self._context.job.url.cluster.endpoints[0].host
         address = master.find(round.master, round.own_master, etcd_host)
@@ -136,10 +146,24 @@ class Restarting:
             workers[-1].rank = first.rank + n
         return workers
 
+    async def _check_node_rank(self, membership: Membership) -> None:
+        wanted = self._options.node_rank
+        if wanted in (None, membership.rank):
+            return
+        nodes = await membership.nodes()
+        rivals = [n for n in nodes if n.rank == wanted and n.meta.get(NODE_RANK) == str(wanted)]
+        if rivals and self._options.static:
+            raise ConfigError(
+                f"host {rivals[0].host!r} has --node-rank {wanted} too; give each host its own"
+            )
+        why = "another host has that too" if rivals else "the job was resized, or has older nodes"
+        log.warning("this host has rank %d and --node-rank %d: %s", membership.rank, wanted, why)
+
     def _constant_variables(self) -> dict[str, str]:
         options, nccl = self._options, "TORCH_NCCL_ASYNC_ERROR_HANDLING"
         return {
             "LOCAL_WORLD_SIZE": str(self._context.size),
+            NNODES_VARIABLE: "{}:{}".format(*options.nnodes),
             "ROLE_NAME": options.role,
             "TORCHELASTIC_MAX_RESTARTS": str(options.max_restarts),
             "TORCHELASTIC_RUN_ID": self._context.job.run_id,
@@ -160,22 +184,34 @@ class Restarting:
                 log.warning("this host is done, and does not wait for the others: %s", error)
         elif failures := [worker.failure() for worker in workers if worker.has_failed]:
             first = min(failures, key=lambda each: (not each.is_its_own, each.at))
-            await self._deal_with(first, membership)
+            await wait_for_own_signal(first.status)
+            cause = OWN if any(each.cause == OWN for each in failures) else first.cause
+            await self._deal_with(first, cause, membership)
         else:
+            if (change := await membership.changed(0)) and change.reason == "left":
+                log.warning("%s; stopping the workers, to go on without it", change)
             await self._workers.stop()
 
-    async def _deal_with(self, failure: Failure, membership: Membership) -> None:
+    async def _deal_with(self, failure: Failure, cause: str, membership: Membership) -> None:
         node, most = self._node, self._options.max_restarts
         report = await _first_report(membership, failure)
+        # A script in a shell also exits with 1 when it loses a peer, if it has ever had one.
+        if cause == "exit 1" and membership.rank == 0 and await self._store_server.was_used():
+            cause = PEER
+        round = HostInRound(membership.fencing_token, membership.rank, membership.world_size)
+        await self._job_failure.note([round], cause)
         excused = await restart_policy.judge(membership, node.config, failure.is_its_own)
         await self._workers.stop()
         if complaint := await self._context.health.complaint():
             node.say_error(f"{complaint}\nbefore that, {failure}", reason="unhealthy")
             await self._context.stay_out(complaint, report)
-        if excused:
+        if excused and (cause == PEER or not await self._job_failure.is_everywhere(round)):
             return
         node.say_error(str(failure), reason="died" if failure.is_its_own else "error")
         if self._restarts == most:
+            await self._job_failure.end_job_if_everywhere(
+                round, failure, report, lambda: membership.state == "current"
+            )
             raise HostFailedError(f"a worker has failed, and no restart is left of {most}", report)
         self._restarts += 1
         log.warning("restart %d of %d, after %s", self._restarts, most, report.partition("\n")[0])

@@ -45,5 +45,14 @@ class StoreServer:
             with contextlib.suppress(ConnectionError):  # The workers fail, and it is replaced.
                 socket.send_fds(self._channel, [b"."], [listener.fileno()] if listener else [])
 
+    async def was_used(self) -> bool:
+        """Whether this round's workers may have begun to form a process group."""
+        if not self.ready:
+            return not master.is_shared()
+        with contextlib.suppress(ConnectionError):
+            self._channel.send(b"?")
+            return await asyncio.get_running_loop().sock_recv(self._channel, 1) != b"0"
+        return True
+
     def close(self) -> None:
         self._channel.close()

@@ -1,5 +1,6 @@
 """Ways to wait that both modes need."""
 
+import signal
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ import anyio
 T = TypeVar("T")
 
 _LONGEST_PAUSE = 30.0
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 
 
 async def first_of(*waits: Callable[[], Awaitable[T]]) -> T:
@@ -30,3 +32,12 @@ async def first_of(*waits: Callable[[], Awaitable[T]]) -> T:
 def back_off(failures: int) -> float:
     """The seconds to wait after so many failures in a row: 0, 1, 2, 4 and so on, up to 30."""
     return 0 if failures <= 1 else min(_LONGEST_PAUSE, 2.0 ** min(failures - 2, 5))
+
+
+async def wait_for_own_signal(status: int | None, seconds: float = 0.25) -> None:
+    """Pause if a child with this exit code was told to stop, so that it is not taken for failed.
+
+    Slurm signals all of a job's processes. The launcher's own signal then cancels the caller.
+    """
+    if status and (-status in _STOP_SIGNALS or status - 128 in _STOP_SIGNALS):
+        await anyio.sleep(seconds)

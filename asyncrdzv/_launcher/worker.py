@@ -5,7 +5,8 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -15,6 +16,7 @@ import anyio
 from asyncrdzv._agent import restart_policy
 from asyncrdzv._launcher import programs
 from asyncrdzv._launcher.children import Child, Children, how_it_ended
+from asyncrdzv._launcher.devices import local_rank_variables
 from asyncrdzv._launcher.failure import Failure, Uncaught
 from asyncrdzv._launcher.logs import WorkerLogs
 from asyncrdzv._launcher.options import Options
@@ -47,6 +49,7 @@ class Worker:
         self.logs = logs
         #: Its latest, if the launcher knows of one.
         self.rank: int | None = None
+        self._began = time.time()
 
     @property
     def has_failed(self) -> bool:
@@ -56,14 +59,17 @@ class Worker:
 
     def failure(self, how: str | None = None) -> Failure:
         status, uncaught = self.child.poll(), Uncaught.read(self.logs.error_file)
+        at = uncaught.at if uncaught else self.child.ended_at
         return Failure(
             rank=self.rank,
             local_rank=self.local_rank,
             pid=self.child.pid,
             how=how or (how_it_ended(status) if status else "raised an error"),
-            at=uncaught.at if uncaught else self.child.ended_at,
+            at=at,
             is_its_own=not uncaught and restart_policy.is_own_fault(status or 0),
             uncaught=uncaught,
+            status=None if how else status,
+            ran_for=at - self._began,
         )
 
 
@@ -75,7 +81,8 @@ class WorkerSpec:
     ) -> None:
         self._options = options
         self._children = children
-        self._env = {**os.environ, **env, "LOCAL_RANK": str(local_rank)}
+        self._env = {**os.environ, **env, **local_rank_variables(options, local_rank)}
+        self._cpus = options.cpus[local_rank] if options.cpus else None
         words = [
             Template(word).safe_substitute(local_rank=local_rank) for word in options.arguments
         ]
@@ -99,7 +106,22 @@ class WorkerSpec:
             settings = {"pythonpath": path, "channel": channel, "preload": self._options.preload}
             env["ASYNCRDZV_HOOK"] = json.dumps(settings)
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_HOOK), path]))
-        return self._children.start(self._command, env, cwd=self._options.cwd, **options)
+        with _running_on(self._cpus):
+            return self._children.start(self._command, env, cwd=self._options.cwd, **options)
+
+
+@contextlib.contextmanager
+def _running_on(cpus: set[int] | None) -> Iterator[None]:
+    """Bind this thread, and so a process that it starts, from that one's first instruction."""
+    if cpus is None:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 class Standby:

@@ -8,9 +8,10 @@ import anyio
 from anyio.abc import TaskGroup
 
 from asyncrdzv._launcher.children import Children, how_it_ended
+from asyncrdzv._launcher.devices import local_rank_variables
 from asyncrdzv._launcher.logs import Logs
 from asyncrdzv._launcher.options import Options
-from asyncrdzv._launcher.waiting import back_off, first_of
+from asyncrdzv._launcher.waiting import back_off, first_of, wait_for_own_signal
 from asyncrdzv._launcher.worker import Standby, Worker, WorkerSpec, obstacle_to_standbys
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
@@ -19,6 +20,8 @@ from asyncrdzv.errors import ConfigError
 _HEAD_START = 0.5
 #: A standby that has lived for so long is no part of a series of deaths.
 _SETTLED = 60.0
+#: How long a launcher may take from its signal to closing the pools.
+_STOPPING_SECONDS = 2.0
 
 
 class StandbyPool:
@@ -77,6 +80,7 @@ class StandbyPool:
             while True:
                 began, child = anyio.current_time(), self._waiting().child
                 await child.ended.wait()
+                await wait_for_own_signal(child.poll(), _STOPPING_SECONDS)
                 deaths = 1 if anyio.current_time() - began > _SETTLED else deaths + 1
                 log.warning("a standby %s, and is replaced", how_it_ended(child.poll() or 0))
                 await anyio.sleep(back_off(deaths))
@@ -105,8 +109,8 @@ class WorkerGroup:
 
         Once `impatient` is set, workers that are stopped get no more time.
         """
+        self._options = options
         self._impatient = impatient
-        self._shutdown_timeout = options.shutdown_timeout
         self._logs = logs
         self._tasks = tasks
         self._spec_of: Callable[[int], WorkerSpec] = lambda local_rank: WorkerSpec(
@@ -162,7 +166,7 @@ class WorkerGroup:
         self._attempts[local_rank] += 1
         env = {
             **env,
-            "LOCAL_RANK": str(local_rank),
+            **local_rank_variables(self._options, local_rank),
             "TORCHELASTIC_ERROR_FILE": str(logs.error_file),
         }
         if self._has_standbys:
@@ -185,7 +189,7 @@ class WorkerGroup:
 
         for child in children:
             child.signal(number)
-        with anyio.move_on_after(self._shutdown_timeout):
+        with anyio.move_on_after(self._options.shutdown_timeout):
             await first_of(all_ended, self._impatient.wait)
         async with anyio.create_task_group() as tasks:
             for child in (each for each in children if each.poll() is None):

@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import attrs
 
-from asyncrdzv._local import admin
 from asyncrdzv._local.binary import find_etcd
 from asyncrdzv._local.guard import Guard
 from asyncrdzv._local.member import LocalMember
@@ -23,6 +22,10 @@ from asyncrdzv.errors import ConfigError, RendezvousError
 
 MAX_MEMBERS = 9
 SWEEP_BYTES = 512_000_000
+#: etcd trims its log once in so many entries, and always keeps so many of the latest in memory.
+_SNAPSHOT_COUNT, _KEPT_ENTRIES = 1000, 5000
+_ADMIN_SCRIPT = Path(__file__).parents[1] / "_etcd" / "admin.py"
+_ADMIN_SOCKET = "member{}-admin:0"
 _LONGEST_PASSWORD = 72
 OPEN_TO_ALL = (
     "Anyone who can reach its port can read and change every job; set ASYNCRDZV_PASSWORD on all "
@@ -32,7 +35,7 @@ OPEN_TO_ALL = (
 
 @attrs.frozen
 class Options:
-    """What `asyncrdzv serve`, the launcher and the tests may choose beyond `LocalEtcd`'s arguments."""
+    """What `serve`, the launcher and the tests may choose beyond `LocalEtcd`'s arguments."""
 
     host: str = "127.0.0.1"
     port: int = 0
@@ -124,7 +127,9 @@ class LocalEtcd:
                 yield from self._protecting(guard, program)
             yield from self._launching(guard, program, on_network=True)
             if every := self._options.sweep_bytes:
-                self._administer(guard, "sweep", str(self._options.data_dir or "."), str(every))
+                folder, entries = self._options.data_dir or ".", _SNAPSHOT_COUNT + _KEPT_ENTRIES
+                sockets = map(_ADMIN_SOCKET.format, range(self._size))
+                self._administer(guard, "sweep", folder, every, entries, *sockets)
         except BaseException:
             self.stop()
             raise
@@ -132,7 +137,7 @@ class LocalEtcd:
     def _protecting(self, guard: Guard, program: str) -> Generator[None, None, None]:
         """Set the password in a first run that only this user can reach."""
         yield from self._launching(guard, program, on_network=False)
-        script = self._administer(guard, "protect")
+        script = self._administer(guard, "protect", _ADMIN_SOCKET.format(0))
         while script.poll() is None:
             yield
         self._members[0].kill()
@@ -155,12 +160,12 @@ class LocalEtcd:
         while not all(handle_of(member).started(deadline) for member in self._members):
             yield
 
-    def _administer(self, guard: Guard, task: str, *arguments: str) -> subprocess.Popen[bytes]:
+    def _administer(self, guard: Guard, task: str, *arguments: object) -> subprocess.Popen[bytes]:
         env = os.environ | {
             "ASYNCRDZV_PASSWORD": self._options.password,
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
-        command = [sys.executable, "-P", "-S", admin.__file__, task, *arguments]
+        command = [sys.executable, "-P", "-S", str(_ADMIN_SCRIPT), task, *map(str, arguments)]
         return guard.spawn(command, env, guard.folder / f"{task}.log")
 
     def _launch(self, guard: Guard, program: str, index: int, on_network: bool) -> LocalMember:
@@ -173,8 +178,8 @@ class LocalEtcd:
         peers = {f"member{i}": f"unix://member{i}:0" for i in range(self._size)}
         clients = [f"http{secure}://{address}"] if on_network else []
         if options.password or options.sweep_bytes:
-            clients.append(f"unix://{admin.SOCKET}{index}:0")
-        swept = ["--quota-backend-bytes=-1", f"--snapshot-count={admin.SNAPSHOT_COUNT}"]
+            clients.append(f"unix://{_ADMIN_SOCKET.format(index)}")
+        swept = ["--quota-backend-bytes=-1", f"--snapshot-count={_SNAPSHOT_COUNT}"]
         # A lone member has no rival, so a short election only makes it start sooner.
         heartbeat_ms = 10 if self._size == 1 else 100
         command = [

@@ -80,6 +80,8 @@ class EtcdProcess:
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         self._log_read = 0
+        for socket in self._guard.folder.glob(f"{self.log.stem}-*:0"):
+            socket.unlink()  # A killed etcd leaves its clients' socket, and cannot bind it again.
         # etcd reads every flag from ETCD_* too, and would send its peer traffic to a proxy.
         env = {
             name: value

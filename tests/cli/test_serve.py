@@ -8,8 +8,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import trustme
 
-from asyncrdzv import BlockingStore
+from asyncrdzv import BlockingRendezvous, BlockingStore, ConfigError
 from asyncrdzv._cli.serve import reachable
 from tests.cli.command import run_blocking, started
 
@@ -63,6 +64,42 @@ def test_a_data_folder_outlasts_a_restart_and_has_one_user(tmp_path, port):
     assert (tmp_path / "mine.txt").read_text() == "kept"
 
 
+def test_with_a_password_and_a_certificate_its_port_never_answers_without_them(
+    tmp_path, port, monkeypatch, shared_etcd
+):
+    ca = trustme.CA()
+    ca.cert_pem.write_to_path(tmp_path / "ca.pem")
+    ca.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
+    argv = "serve", "--host=localhost", "--port", port, "--data-dir", tmp_path / "data"
+    argv += "--cert=own.pem", "--key=own.pem"
+    url = f"etcds://localhost:{port}?cacert={tmp_path}/ca.pem"
+
+    for starts in (1, 2):
+        monkeypatch.delenv("ASYNCRDZV_PASSWORD", raising=False)
+        with started(*argv, cwd=tmp_path, env=os.environ | {"ASYNCRDZV_PASSWORD": "s3 ç"}) as serve:
+            # This call has been trying since before the port was open.
+            with pytest.raises(ConfigError, match="wants a login; set ASYNCRDZV_PASSWORD"):
+                BlockingStore(url, prefix="test").check(["starts"])
+            assert serve.stdout.readline() == f"etcds://localhost:{port}\n"
+            assert not any("s3 ç" in p.cmdline() for p in psutil.Process(serve.pid).children())
+            monkeypatch.setenv("ASYNCRDZV_PASSWORD", "wrong")
+            assert "refused the password of user 'root'" in run_blocking("status", "--url", url).err
+            monkeypatch.setenv("ASYNCRDZV_PASSWORD", "s3 ç")
+            with BlockingRendezvous(url, run_id="job", min_nodes=1) as node:
+                assert node.join().rank == 0
+            with BlockingStore(url, prefix="test") as store:
+                assert store.add("starts", 1) == starts
+            serve.terminate()
+            assert "Its clients need the same ASYNCRDZV_PASSWORD" in serve.communicate()[1]
+
+    assert run_blocking("status", "--url", f"{shared_etcd.url}/empty").code == 0  # It has no login.
+    monkeypatch.chdir(tmp_path)
+    for password, cause in ("wrong", "has another password"), ("x" * 73, "may have 72 bytes"):
+        monkeypatch.setenv("ASYNCRDZV_PASSWORD", password)
+        refused = run_blocking(*argv)
+        assert (refused.code, cause in refused.err) == (2, True)
+
+
 def test_it_fails_when_its_etcd_does():
     with started("serve", "--port", 0) as serve:
         serve.stdout.readline()
@@ -86,6 +123,8 @@ def test_a_port_in_use_is_named():
         (["--host", "127.0.0.1:2379"], "the port goes in --port"),
         (["--host", "etcd://127.0.0.1"], "a name or an address alone"),
         (["--data-dir", __file__], "--data-dir is no folder"),
+        (["--cert", __file__], "--cert and --key go together"),
+        (["--cert", __file__, "--key", __file__], "must be PEM files"),
     ],
 )
 def test_bad_input_exits_with_2(argv, cause):

@@ -11,7 +11,10 @@ import pytest
 import trustme
 
 from asyncrdzv import ConfigError, Job, Store, list_jobs
+from asyncrdzv._etcd import Span, Watch, connect, parse_url
 from asyncrdzv._local import custom_etcd
+from asyncrdzv._runtime import bridge
+from asyncrdzv._runtime.time import Signal
 from tests.etcd.auth import PASSWORD, enable_auth
 from tests.support import Raw, form, join_all, node
 
@@ -140,3 +143,18 @@ async def test_each_login_mistake_is_named_without_the_password(guarded, caplog)
 
 async def test_a_login_is_harmless_where_etcd_asks_for_none(url):
     assert (await node(url.replace("://", f"://me:{PASSWORD}@"), "a").join()).rank == 0
+
+
+async def test_a_watch_that_comes_first_logs_in_as_root_too(guarded, monkeypatch):
+    url = f"etcd://{guarded.address}"
+    with pytest.raises(ConfigError, match="wants a login"):
+        await bridge.call(first_news(url))
+    monkeypatch.setenv("ASYNCRDZV_PASSWORD", PASSWORD)
+    assert await bridge.call(first_news(url)) is None
+
+
+async def first_news(url):
+    news = Signal()
+    with Watch(connect(parse_url(url).cluster), Span(b"key"), news.notify) as watch:
+        await news.until(lambda: watch.news)
+        return watch.take()

@@ -61,6 +61,8 @@ def test_a_host_pays_for_its_own_failures_and_the_job_goes_on_when_it_gives_up(l
     assert [worker.restarts for worker in workers] == [1, 0]
 
     workers[0].send("fail('bad batch')")
+    eventually(lambda: has_reported(launchers))
+    workers[1].send("fail('Connection closed by peer')")
 
     assert flaky.status() == 1
     launchers.complete(launchers.world(sound), sound)

@@ -69,7 +69,7 @@ def test_sigkill_of_the_parent_ends_it_and_removes_its_folder(parent, tmp_path, 
     """)
     assert process.stdout.readline() == "ready\n"
     children = psutil.Process(process.pid).children()
-    assert len(children) == 2
+    assert len(children) == 3
     assert list(tmp_path.iterdir())
     os.killpg(process.pid, signal.SIGKILL)
     wait_until_ended(children)

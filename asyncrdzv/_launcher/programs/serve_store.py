@@ -1,7 +1,8 @@
 """Serves the workers' `TCPStore`, as torchrun's agent does.
 
 Its standard input is a socket. It sends one byte there once it is ready, which says whether it has
-torch. Each byte that it gets ends the last store, and a listening socket beside it starts the next.
+torch. Each "." that it gets ends the last store, and a listening socket beside it starts the next.
+It answers "?" with whether the workers have written to the store.
 """
 
 import gc
@@ -23,6 +24,9 @@ def main() -> None:
     launcher.send(b"1")
     stores: list[TCPStore] = []
     while (received := socket.recv_fds(launcher, 1, 1))[0]:
+        if received[0] == b"?":
+            launcher.send(b"%d" % any(store.num_keys() for store in stores))
+            continue
         stores.clear()
         for descriptor in received[1]:
             listener = socket.socket(fileno=descriptor)

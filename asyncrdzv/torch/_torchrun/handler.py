@@ -21,7 +21,7 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from asyncrdzv._agent import ending, master, restart_policy
-from asyncrdzv._agent.conf import check_private_etcd, read_conf, warn_of_no_id
+from asyncrdzv._agent.conf import NNODES_VARIABLE, check_private_etcd, read_conf, warn_of_no_id
 from asyncrdzv._etcd import connect, parse_url
 from asyncrdzv._local import LocalEtcd
 from asyncrdzv._rendezvous import (
@@ -124,6 +124,7 @@ class Handler(RendezvousHandler):
         if agent is None:
             return
         _follow_torchrun_log_level()
+        os.environ[NNODES_VARIABLE] = f"{self._parameters.min_nodes}:{self._parameters.max_nodes}"
         agent.watch_workers(self._is_excused)
         agent.watch_signals(self._announce_stop)
         handle_of(self._rendezvous).exit_intent.on_drain = lambda: os.kill(

@@ -1,7 +1,10 @@
-"""A script that administers a private etcd, through the Unix sockets in its working directory.
+"""A script by which `LocalEtcd` administers its etcd, through the members' Unix sockets.
 
-    admin.py protect              make etcd require the password, for the user root
-    admin.py sweep FOLDER BYTES   free what overwritten values hold, after each BYTES of writes
+    admin.py protect SOCKET
+        Make etcd require the password, for the user root.
+    admin.py sweep FOLDER BYTES ENTRIES SOCKET...
+        After each BYTES of writes to the members in FOLDER, free what overwritten values hold.
+        ENTRIES is how many entries of its log a member may have in memory.
 
 The password, if there is one, is in ASYNCRDZV_PASSWORD. This is a process of its own so that it
 also works while its owner is busy, and so that the owner need not load gRPC.
@@ -16,15 +19,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-#: Followed by a member's index and ":0", since etcd wants a port in the name.
-SOCKET = "admin"
-#: etcd drops old entries of its log from memory and disk once in this many entries.
-SNAPSHOT_COUNT = 1000
-#: It always keeps this many of the latest entries in memory, and each may have a megabyte.
-_KEPT_ENTRIES = 5000
 _SEGMENT_BYTES = 64_000_000
 _POLL_SECONDS = 0.5
 _CALL_SECONDS = 60
+_AT_ONCE = 500
 
 
 @contextlib.contextmanager
@@ -53,8 +51,8 @@ def _unless(harmless: str) -> Iterator[None]:
             raise
 
 
-def protect() -> None:
-    with _connected(f"{SOCKET}0:0") as (rpc, channel, options):
+def protect(socket: str) -> None:
+    with _connected(socket) as (rpc, channel, options):
         if "metadata" in options:  # Its data is from an earlier start, with the same password.
             return
         auth, root = rpc.AuthStub(channel), {"name": "root"}
@@ -68,15 +66,15 @@ def protect() -> None:
         auth.AuthEnable(rpc.AuthEnableRequest(), **options)
 
 
-def keep_sweeping(folder: str, every_bytes: int) -> None:
+def keep_sweeping(folder: str, every_bytes: int, entries: int, sockets: list[str]) -> None:
     """The history of the latest `every_bytes` stays, for readers and for replies that were lost."""
     revision, swept_at = 0, _bytes_written(folder)
     while True:
         time.sleep(_POLL_SECONDS)
         if (written := _bytes_written(folder)) - swept_at >= every_bytes:
-            for socket in glob.glob(f"{SOCKET}*:0"):
+            for socket in sockets:
                 with contextlib.suppress(Exception):  # That member is down.
-                    revision, swept_at = _sweep(socket, revision), written
+                    revision, swept_at = _sweep(socket, revision, entries), written
                     break
 
 
@@ -86,7 +84,7 @@ def _bytes_written(folder: str) -> int:
     return _SEGMENT_BYTES * max((int(os.path.basename(name)[:16], 16) for name in names), default=0)
 
 
-def _sweep(socket: str, revision: int) -> int:
+def _sweep(socket: str, revision: int, entries: int) -> int:
     """Compact the history up to `revision`, and return the present revision."""
     with _connected(socket) as (rpc, channel, options):
         kv, nothing = rpc.KVStub(channel), rpc.DeleteRangeRequest(key=b"\0asyncrdzv")
@@ -95,8 +93,8 @@ def _sweep(socket: str, revision: int) -> int:
             with _unless("has been compacted"):
                 kv.Compact(rpc.CompactionRequest(revision=revision), **options)
         # Writes that change nothing push the large entries out of etcd's memory.
-        for _ in range((_KEPT_ENTRIES + SNAPSHOT_COUNT) // 500):
-            for call in [kv.DeleteRange.future(nothing, **options) for _ in range(500)]:
+        for _ in range(entries // _AT_ONCE):
+            for call in [kv.DeleteRange.future(nothing, **options) for _ in range(_AT_ONCE)]:
                 call.result()
         return present
 
@@ -106,6 +104,10 @@ if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     try:
-        protect() if sys.argv[1] == "protect" else keep_sweeping(sys.argv[2], int(sys.argv[3]))
+        match sys.argv[1:]:
+            case ["protect", socket]:
+                protect(socket)
+            case ["sweep", folder, every_bytes, entries, *sockets]:
+                keep_sweeping(folder, int(every_bytes), int(entries), sockets)
     except Exception as error:
         sys.exit(error.details() if hasattr(error, "details") else repr(error))
