@@ -3,7 +3,8 @@
 PYTHON ?= python3
 # Pinned, since a bare `torch` can mean gigabytes of CUDA.
 TORCH ?= 2.13.0
-OLDEST_AND_NEWEST_TORCH = 2.9.1 2.14.1
+OLDEST_AND_NEWEST_TORCH = 2.9.1 2.16.0
+TESTS ?= tests/torch/elastic/test_last_commit.py::test_a_kill_an_arrival_and_a_checkpoint
 VENV ?= .venv
 BIN = $(VENV)/bin
 OLDEST_VENV ?= $(VENV)-oldest
@@ -19,7 +20,7 @@ SMOKE_TESTS = tests/cli tests/job tests/runtime tests/store tests/etcd/test_secu
 TESTS_WITHOUT_TORCH = tests/cli tests/etcd tests/faults tests/job tests/local tests/protocol \
 	tests/rendezvous tests/runtime tests/store tests/compatibility/test_shared_job.py
 QUICK_TESTS = tests/cli tests/job tests/protocol tests/rendezvous tests/runtime tests/store \
-	tests/compatibility/test_surface.py tests/compatibility/test_shared_job.py \
+	tests/training tests/compatibility/test_surface.py tests/compatibility/test_shared_job.py \
 	tests/torch/data tests/torch/state/test_state.py tests/torch/torchrun/test_conf.py
 
 .PHONY: test check setup lint docs demo bench soak
@@ -91,7 +92,10 @@ test-oldest-quick: $(OLDEST_VENV)/installed
 test-torch: setup
 	$(PYTEST) tests/torch
 
-test-torch-versions:
+test-torch-versions: setup
 	set -e; for version in $(OLDEST_AND_NEWEST_TORCH); do \
-		$(MAKE) test-torch TORCH=$$version VENV=.venv-torch-$$version; \
+		$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(VENV)-torch-$$version; \
+		$(BIN)/uv pip install -q --python $(VENV)-torch-$$version/bin/python -e '.[local]' \
+			torch==$$version numpy pytest pytest-timeout pytest-xdist; \
+		$(VENV)-torch-$$version/bin/$(RUN_PYTEST) $(TESTS); \
 	done

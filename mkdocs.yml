@@ -36,6 +36,7 @@ nav:
   - tutorial.md
   - Training:
       - training.md
+      - recovery.md
       - checkpoints.md
       - large.md
       - hangs.md

@@ -69,6 +69,11 @@ def latest_release(tmp_path_factory):
     return Release(tmp_path_factory.mktemp("latest_release"), LATEST)
 
 
+@pytest.fixture(scope="session", params=["first", "latest"])
+def any_release(request, released, latest_release):
+    return released if request.param == "first" else latest_release
+
+
 @pytest.fixture
 async def spawn():
     """Starts node processes, and kills what is left of them."""

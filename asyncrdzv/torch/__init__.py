@@ -7,9 +7,9 @@ from asyncrdzv.torch._c10d.store import EtcdStore
 from asyncrdzv.torch._data.cycling import CyclingIterator
 from asyncrdzv.torch._data.loader import ElasticLoader
 from asyncrdzv.torch._data.sampler import ElasticSampler
-from asyncrdzv.torch._elastic.loop import run_elastic
-from asyncrdzv.torch._elastic.restarts import save_before_restart
-from asyncrdzv.torch._state.state import ElasticState
+from asyncrdzv.torch._loop.restarts import save_before_restart
+from asyncrdzv.torch._loop.run import run_elastic
+from asyncrdzv.torch._loop.state import ElasticState
 
 __all__ = [
     "CyclingIterator",

@@ -4,6 +4,7 @@
 
 import contextlib
 import importlib
+import re
 import sys
 from datetime import timedelta
 from typing import Any
@@ -13,8 +14,8 @@ import torch.distributed as dist
 
 #: The key under which a module's `get_extra_state` is saved.
 EXTRA_STATE = "_extra_state"
-#: The modules whose code waits in collectives. Compiled code calls them as operators.
-COLLECTIVE_MODULES = r"torch\.(distributed|nn\.parallel|autograd|futures|_ops)\b"
+#: The modules that wait in collectives: DDP in `backward`, and compiled code in operators.
+COLLECTIVE_MODULES = re.compile(r"torch\.(distributed|nn\.parallel|autograd|futures|_ops)\b")
 #: In `distributed_c10d`: the function and the class that wrap a group at the debug level DETAIL.
 DEBUG_FACTORY, DEBUG_WRAPPER = "_create_process_group_wrapper", "_ProcessGroupWrapper"
 #: The methods of torchrun's agent that the backend wraps.

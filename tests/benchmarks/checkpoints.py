@@ -10,7 +10,7 @@ import torch
 
 from asyncrdzv import BlockingRendezvous
 from asyncrdzv.torch import ElasticState, run_elastic
-from asyncrdzv.torch._state.checkpoint_writer import CheckpointWriter
+from asyncrdzv.torch._checkpoint.writer import CheckpointWriter
 from tests.benchmarks import worker
 from tests.benchmarks.commits import large_model
 from tests.benchmarks.contenders import Plan

@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv import BlockingRendezvous
 from asyncrdzv.torch import ElasticState, process_group, run_elastic
-from asyncrdzv.torch._state.in_place import InPlaceRecovery
-from asyncrdzv.torch._state.transfer import StateTransfer
+from asyncrdzv.torch._loop import restore
+from asyncrdzv.torch._snapshot.live_weights import LiveWeights
 from tests.benchmarks import training
 from tests.benchmarks.commits import large_model
 from tests.benchmarks.contenders import TORCH, Plan
@@ -61,16 +61,17 @@ class Trainer:
                 added[-1] += now() - start
                 ends.append(now())
 
-        def before_step(*args, real=InPlaceRecovery._before_step):
+        def before_step(*args, real=LiveWeights._before_step):
             start = now()
             real(*args)
             added[-1] += now() - start
 
-        def move(transfer, blocks, lacking, real=StateTransfer.move):
-            sent.append(sum(len(blocks[index]) for needs in lacking for index in needs))
-            real(transfer, blocks, lacking)
+        def move(group, moves, real=restore.transfer):
+            moves = list(moves)
+            sent.append(sum(len(block) * len(targets) for _, targets, block in moves))
+            real(group, moves)
 
-        InPlaceRecovery._before_step, StateTransfer.move = before_step, move
+        LiveWeights._before_step, restore.transfer = before_step, move
         state = ElasticState(model=self._model, optimizer=self._optimizer)
         rendezvous = BlockingRendezvous(
             plan.url, run_id=plan.run_id, min_nodes=2, max_nodes=3, last_call=60

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from asyncrdzv import BlockingRendezvous
 from asyncrdzv._runtime import bridge
 from asyncrdzv.torch import ElasticState, run_elastic
-from asyncrdzv.torch._c10d.hangs import hang_watch
+from asyncrdzv.torch._c10d.hangs import hang_detector
 from tests.benchmarks import worker
 from tests.benchmarks.contenders import Plan
 from tests.benchmarks.figures import Findings, Table, duration
@@ -38,7 +38,7 @@ class Trainer:
                 for _ in range(count):
                     worker.step(wrapped, state.optimizer, model[0].in_features)
                     before = now()
-                    hang_watch.note_commit()
+                    hang_detector.note_commit()
                     noting += now() - before
                     state.commit()
                 return now() - start, bridge.block(_loops_cpu()) - cpu, noting

@@ -16,9 +16,9 @@ async def everyone(nodes, expression):
 
 
 @pytest.fixture(params=["the release coordinates", "today's code coordinates"])
-async def nodes(request, url, spawn, released):
+async def nodes(request, url, spawn, any_release):
     """Four nodes in round 1. `a` coordinates, `c` runs the same code, and `b` and `d` the other."""
-    sides = [released, None] if "release" in request.param else [None, released]
+    sides = [any_release, None] if "release" in request.param else [None, any_release]
     options = {"lease_ttl": LEASE_TTL, "min_nodes": 1, "max_nodes": 4}
     nodes = await asyncio.gather(
         *(spawn(url, name, release=sides[i % 2], **options) for i, name in enumerate("abcd"))

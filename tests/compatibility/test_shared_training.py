@@ -1,4 +1,4 @@
-"""Released processes and today's train together, under run_elastic and under torchrun."""
+"""Agents of torchrun share a job with those of any release. Ranks of `run_elastic` do not."""
 
 import contextlib
 import importlib.util
@@ -33,7 +33,8 @@ class Sides:
 
 
 @pytest.fixture(scope="module")
-def sides(released):
+def sides(any_release):
+    released = any_release
     spec = importlib.util.spec_from_file_location("old", released.root / "tests/torch/zygote.py")
     spec.loader.exec_module(old := importlib.util.module_from_spec(spec))
     with contextlib.ExitStack() as stack:
@@ -57,28 +58,22 @@ def trainer(sides, url, tmp_path):
 
 
 @EITHER_FIRST
-def test_run_elastic_hands_the_state_across_and_back(trainer, tmp_path, first, other):
+def test_a_newcomer_of_another_release_is_refused_and_the_job_trains_on(
+    trainer, tmp_path, first, other
+):
     a = trainer("a", first)
     a.wait_for_output("trained in round 1 with 1 ranks")
     b = trainer("b", other)
-    b.wait_for_output("2 ranks hold the state of a\n")
-    b.wait_for_output("trained in round 2 with 2 ranks")
+    assert b.wait() == 1
+    assert "upgrade asyncrdzv" in b.output.splitlines()[-1]
+    assert "ranks hold the state" not in b.output
+    assert ("refuses 'b', of another training protocol" in a.output) == (first == "today")
 
-    a.send_signal(signal.SIGKILL)
-    b.wait_for_output("trained in round 3 with 1 ranks")
     c = trainer("c", first)
-    c.wait_for_output("trained in round 4 with 2 ranks")
-    assert "2 ranks hold the state of a\n" in c.output
-
-    d = trainer("d", other)
-    d.wait_for_output("trained in round 5 with 3 ranks")
-    d.send_signal(signal.SIGTERM)
-    assert d.wait() == 143, d.output
-    c.wait_for_output("trained in round 6 with 2 ranks")
-
+    c.wait_for_output("2 ranks hold the state of a\n")
     (tmp_path / "stop").touch()
-    assert [b.wait(), c.wait()] == [0, 0], b.output + c.output
-    assert b.output.partition("ended at step")[2] == c.output.partition("ended at step")[2] != ""
+    assert [a.wait(), c.wait()] == [0, 0], a.output + c.output
+    assert a.output.partition("ended at step")[2] == c.output.partition("ended at step")[2] != ""
 
 
 @EITHER_FIRST

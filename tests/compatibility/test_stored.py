@@ -7,6 +7,8 @@ import torch
 from asyncrdzv import Job, Node, Store, list_jobs
 from asyncrdzv.torch import ElasticSampler, ElasticState
 from tests.support import ids, join_all, node
+from tests.torch.elastic import test_last_commit
+from tests.torch.nodes import starter
 
 WRITE_STORE = """
 import sys, asyncrdzv
@@ -40,6 +42,44 @@ expected = {"batches": list(sampler), "weight": model.weight.detach().clone()}
 expected["momentum"] = optimizer.state[model.weight]["momentum_buffer"].clone()
 torch.save([state.state_dict(), sampler.state_dict(), expected], sys.argv[1])
 """
+
+SAVE_CHECKPOINTS = """
+import sys, torch
+from torch.distributed.fsdp import fully_shard
+from asyncrdzv import BlockingRendezvous
+from asyncrdzv.torch import ElasticState, run_elastic
+
+def build(shard):
+    model = torch.nn.Linear(1, 12, bias=False)
+    torch.nn.init.constant_(model.weight, -4)
+    return {"model": shard(model), "optimizer": torch.optim.SGD(model.parameters(), 1)}
+
+def train(membership, state):
+    if mode == "sharded":
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        state.attach(**build(lambda model: fully_shard(model, mesh=mesh)))
+    while state.commits < 4:
+        state.commit()
+
+for mode in "copy", "sharded":
+    state = ElasticState(**{} if mode == "sharded" else build(lambda model: model))
+    rendezvous = BlockingRendezvous(sys.argv[1], run_id=mode, min_nodes=1, max_nodes=1)
+    run_elastic(rendezvous, train, state, checkpoint_dir=f"{sys.argv[2]}/{mode}")
+"""
+
+
+async def test_checkpoints_and_a_history(latest_release, url, tmp_path):
+    latest_release.python("-c", SAVE_CHECKPOINTS, url, tmp_path)
+    with starter() as start:
+        for mode in "copy", "sharded":
+            (past,) = (await Job(url, mode).history()).rounds
+            assert (past.world_size, past.endings[0].reason) == (1, "finished")
+            arguments = (2, 2), mode, test_last_commit.calm
+            nodes = [
+                start(test_last_commit.node, url, name, *arguments, checkpoint_dir=tmp_path / mode)
+                for name in "ab"
+            ]
+            assert [each.recv()[:2] for each in nodes] == [({-6}, [(4, 2)])] * 2
 
 
 async def test_a_store(released, url):

@@ -38,8 +38,8 @@ def breaks(old, new):
     return faults
 
 
-def test_every_released_name_signature_command_and_flag_is_still_there(released):
-    old, new = json.loads(released.python(surface.__file__)), surface.surface()
+def test_every_released_name_signature_command_and_flag_is_still_there(any_release):
+    old, new = json.loads(any_release.python(surface.__file__)), surface.surface()
     assert old.keys() >= {
         *("Rendezvous", "BlockingStore.add", "Status.spares", "JoinTimeoutError is a TimeoutError"),
         *("run_elastic", "ElasticSampler.weight", "LocalEtcd.members[0].kill"),

@@ -104,7 +104,7 @@ class Diary:
                 os.kill(int(agent), signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
         while any((self.folder / f"hold-{moment}{who}").exists() for who in ("", f"-{self.name}")):
-            if getattr(signal.getsignal(signal.SIGTERM), "given", False):
+            if getattr(signal.getsignal(signal.SIGTERM), "requested", False):
                 (self.folder / f"signalled-{moment}-{self.name}").touch()
             time.sleep(0.02)
 

@@ -59,8 +59,8 @@ class Watchdog:
         self.phase: RankActivity = "working"
         #: After how long a hung rank is left out.
         self.hang_timeout = math.inf
-        #: Whether the state would outlast the loss of these ranks.
-        self.can_spare: Callable[[set[int]], bool] = lambda ranks: True
+        #: For each part of a sharded state, the ranks that hold it. One of them must stay.
+        self.shard_holders: Sequence[set[int]] = ()
         #: The process group ends with an error, so that its last wait was not resolved.
         self.failed = False
         self._news = Signal()
@@ -199,7 +199,7 @@ class Watchdog:
             for rank, seconds in (found.hung or found.silent).items()
             if seconds >= self._limit and inquiry.phase_of(rank) not in ("starting", "returned")
         ]
-        if out and self.can_spare(found.absent):
+        if out and all(ranks - found.absent for ranks in self.shard_holders):
             # The first removal ends this process group, and with it this task.
             await self._round.tasks.shielded(inquiry.leave_out(out, self.hang_timeout))
             await self._news.until(lambda: not self._round_works, Deadline(_RETRY_SECONDS))

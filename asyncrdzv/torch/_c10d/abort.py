@@ -1,9 +1,7 @@
 """Ending this process's collectives from outside, when the round cannot go on."""
 
 import contextlib
-import dis
 import os
-import re
 import threading
 from collections.abc import Iterator
 from concurrent import futures
@@ -20,42 +18,6 @@ from asyncrdzv.torch._c10d import debug
 
 _LAST_TAG = 2**31 - 1
 _AGAIN_SECONDS = 0.1
-# gloo raises plain RuntimeErrors, and torch passes on only the text of some of NCCL's.
-_TRANSPORT = re.compile(
-    "gloo/transport/|pair closure|connectFullMesh|failed to pass monitoredBarrier"
-    "|NCCL communicator was abort"
-)
-CALLERS_OF_COLLECTIVES = re.compile(_compat.COLLECTIVE_MODULES)
-
-
-def is_transport_error(error: BaseException) -> bool:
-    """Whether a collective failed for want of a peer, and not for a mistake in its arguments."""
-    return isinstance(error, dist.DistBackendError | dist.DistNetworkError) or (
-        isinstance(error, RuntimeError) and _TRANSPORT.search(str(error)) is not None
-    )
-
-
-def may_be_a_collectives(error: BaseException) -> bool:
-    """Whether `error` has come out of a collective, as far as the place that raised it shows."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if last is None or not isinstance(error, RuntimeError):
-        return False
-    code = last.tb_frame.f_code
-    if CALLERS_OF_COLLECTIVES.match(last.tb_frame.f_globals.get("__name__", "")):
-        return True
-    # `work.wait()` has no frame of its own.
-    return "wait" in code.co_names and dis.opname[code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
-
-
-def chain_of(error: BaseException | None) -> Iterator[BaseException]:
-    """`error`, and those that led to it."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:

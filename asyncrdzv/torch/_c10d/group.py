@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from asyncrdzv._rendezvous import BlockingMembership, Membership, RoundHandle, handle_of
+from asyncrdzv._rendezvous.reach import Route
 from asyncrdzv._runtime import bridge
 from asyncrdzv._runtime.time import Deadline, Duration, seconds
 from asyncrdzv._store.layout import Text
@@ -21,12 +22,11 @@ from asyncrdzv.torch._c10d import debug
 from asyncrdzv.torch._c10d.abort import (
     abort_collectives,
     abort_when_broken,
-    is_transport_error,
-    may_be_a_collectives,
     nccl_has_failed,
     uses_nccl,
 )
-from asyncrdzv.torch._c10d.hangs import hang_watch
+from asyncrdzv.torch._c10d.failures import is_transport_error, may_be_a_collectives
+from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._c10d.interface import gloo_interface
 from asyncrdzv.torch._c10d.store import EtcdStore
 from asyncrdzv.torch._c10d.variables import round_variables
@@ -41,6 +41,8 @@ _NCCL_DEFAULTS = {
     # The watchdog would end the process over a CUDA error that an abort has caused.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
+
+_NO_INTERFACE = "/"
 
 #: Destroyed groups that something still held, until the next group has started.
 _outliving: list[dist.ProcessGroup] = []
@@ -84,10 +86,14 @@ def process_group(
             f"process_group takes what join() returns, not a {type(membership).__name__}"
         )
     backend = clean_backend(backend, on_gpu=torch.cuda.is_available())
+    limit = group_timeout(timeout)
+    route = find_route(handle_of(membership), backend, limit)
+    if route.protocols:
+        raise StaleRoundError("other ranks of this round are in run_elastic; use another run_id")
     # A rank that joins again may just be done before the others, whose collectives will still end.
-    with open_group(
-        membership, backend, group_timeout(timeout), abort_on_rejoin=False, wait_for_all=True
-    ) as aborted:
+    with open_group(membership, backend, limit, route, abort_on_rejoin=False) as aborted:
+        if not route.mixed:  # A rank of the first release would take it for the user's collective.
+            _wait_until_all_are_connected()
         assert dist.group.WORLD is not None
         yield dist.group.WORLD
         if dist.is_initialized() and (nccl_has_failed() or (aborted.done() and uses_nccl())):
@@ -118,19 +124,28 @@ def clean_backend(backend: str | None, *, on_gpu: bool) -> str:
     return backend
 
 
+def find_route(
+    round: RoundHandle, backend: str, timeout: timedelta, training: tuple[int, int] = (0, 0)
+) -> Route:
+    """Meet the other ranks through etcd, before any collective, and test the connections."""
+    barrier, deadline = "asyncrdzv/process_group", Deadline(timeout.total_seconds())
+    if "gloo" in backend or "nccl" in backend:
+        return bridge.block(round.connect(barrier, gloo_interface.users, deadline, training))
+    # Other backends may need no TCP between the ranks, and may not count their collectives.
+    route = bridge.block(round.connect(barrier, _NO_INTERFACE, deadline, training))
+    return route._replace(mixed=True)
+
+
 @contextlib.contextmanager
 def open_group(
     membership: Membership | BlockingMembership,
     backend: str,
     timeout: timedelta,
+    route: Route,
     *,
     abort_on_rejoin: bool,
-    wait_for_all: bool = False,
 ) -> Iterator[Future[None]]:
-    """`process_group`, with a future that is done once the collectives are being aborted.
-
-    `wait_for_all` is for a block that may end without having made a collective.
-    """
+    """`process_group`, with a future that is done once the collectives are being aborted."""
     if "nccl" in backend:
         for name, value in _NCCL_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -140,16 +155,18 @@ def open_group(
     store = _GroupStore.from_membership(membership)
     try:
         until_the_end.enter_context(debug.noting_checkers())
-        mixed = _start(handle_of(membership), store, backend, timeout)
+        gloo_interface.use(route)
+        _start(handle_of(membership), store, backend, timeout)
         debug.set_timeout(timeout)
         _let_go()
         until_the_end.enter_context(round_variables(handle_of(membership)))
         # A rank of the first release would not say where it is, and so pass for hung.
-        watch = contextlib.nullcontext() if mixed else hang_watch.watching(handle_of(membership))
+        watch = (
+            contextlib.nullcontext()
+            if route.mixed
+            else hang_detector.watching(handle_of(membership))
+        )
         with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted, watch:
-            # A rank of the first release would take this for the user's collective.
-            if wait_for_all and not mixed:
-                _wait_until_all_are_connected()
             yield aborted
     except BaseException as error:
         # An aborted NCCL collective returns garbage, which may lead to any error at all.
@@ -201,14 +218,7 @@ def _destroy() -> None:
     _outliving.extend(groups)
 
 
-def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timedelta) -> bool:
-    """True unless all ranks are known to be of this release, or a later one."""
-    mixed = True
-    barrier, deadline = "asyncrdzv/process_group", Deadline(timeout.total_seconds())
-    if "gloo" in backend or "nccl" in backend:
-        mixed = gloo_interface.choose(round, barrier, deadline).mixed
-    else:  # Other backends may need no TCP between the ranks.
-        bridge.block(round.barrier(barrier, deadline))
+def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timedelta) -> None:
     round.groups_made += 1
     store.set_timeout(timeout)
     try:
@@ -231,4 +241,3 @@ def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timede
     group = dist.group.WORLD
     assert group is not None
     group.set_timeout(timeout)
-    return mixed

@@ -5,29 +5,32 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from asyncrdzv._protocol.stalls import RankActivity, WaitKind
 from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._rendezvous.stalls import ThreadSample, Watchdog
 from asyncrdzv._runtime import bridge
 from asyncrdzv.errors import RendezvousError
-from asyncrdzv.torch._c10d.abort import CALLERS_OF_COLLECTIVES
-from asyncrdzv.torch._compat import all_groups, collectives_begun
+from asyncrdzv.torch._compat import COLLECTIVE_MODULES, all_groups, collectives_begun
 
 _C10D = "torch.distributed.distributed_c10d"
-_OUR_STATE, _OUR_COLLECTIVES = "asyncrdzv.torch._state", "asyncrdzv.torch._state.collectives"
-#: Their frames are the same for every rank, and would crowd out the user's.
-_AROUND_TRAIN = "asyncrdzv.torch._elastic.loop", "asyncrdzv.torch._elastic.round"
+#: Its frames are the same for every rank, and would crowd out the user's.
+_OUR_PACKAGE = "asyncrdzv.torch."
 _MESSAGES = re.compile("send|recv|monitored_barrier")
 _TELL_SECONDS = 1.0
 
+#: Where the training thread is: in one of our own collectives, or in our own work, which is exempt.
+Scope = Literal["collective", "own work"] | None
 
-class _HangWatch:
+
+class HangDetector:
     """There is one, as there is one default group. Without a watchdog, its methods do nothing."""
 
     def __init__(self) -> None:
         self.watchdog: Watchdog | None = None
+        self._scope: Scope = None
         #: How many times all ranks have been level, and this rank's counts at the last of them.
         self._level: tuple[int, dict[str, int]] = 0, {}
 
@@ -36,7 +39,9 @@ class _HangWatch:
         """Watch the calling thread."""
         thread = threading.get_ident()
         self._level = 0, {}
-        self.watchdog = watchdog = round.watchdog(lambda: _look_at(thread, self._progress()))
+        self.watchdog = watchdog = round.watchdog(
+            lambda: _look_at(thread, self._progress(), self._scope)
+        )
         with round.accompanied_by(watchdog.run):
             try:
                 yield
@@ -45,6 +50,23 @@ class _HangWatch:
                 raise
             finally:
                 self.watchdog = None
+
+    @contextlib.contextmanager
+    def scope(self, scope: Scope) -> Iterator[None]:
+        outer, self._scope = self._scope, scope
+        try:
+            yield
+        finally:
+            self._scope = outer
+
+    def leave_out_after(self, seconds: float) -> None:
+        if self.watchdog:
+            self.watchdog.hang_timeout = seconds
+
+    def protect(self, shard_holders: Sequence[set[int]]) -> None:
+        """Leave no rank out if that would take the last holder of a shard."""
+        if self.watchdog:
+            self.watchdog.shard_holders = shard_holders
 
     def enter(self, phase: RankActivity) -> None:
         if not (watchdog := self.watchdog) or watchdog.phase == phase:
@@ -82,23 +104,22 @@ class _HangWatch:
         return {name: (times << 32) + now - then.get(name, 0) for name, now in counts}
 
 
-hang_watch = _HangWatch()
+hang_detector = HangDetector()
 
 
-def _look_at(thread: int, counts: dict[str, int]) -> ThreadSample:
+def _look_at(thread: int, counts: dict[str, int], scope: Scope) -> ThreadSample:
     """Runs on the background loop, and so must not call any code of the user's."""
     top = sys._current_frames().get(thread)  # noqa: SLF001
     frames = list(traceback.walk_stack(top)) if top else []
     modules = [frame.f_globals.get("__name__") for frame, _ in frames]
     names = [frame.f_code.co_name for frame, _ in frames]
-    ours = next((each for each in modules if str(each).startswith(_OUR_STATE)), None)
     operation = next((n for n, m in zip(names[::-1], modules[::-1], strict=True) if m == _C10D), "")
     place: WaitKind
-    if ours == _OUR_COLLECTIVES:
+    if scope == "collective":
         place, operation = "collective", "asyncrdzv"
     elif operation:
         place = "message" if _MESSAGES.search(operation) else "collective"
-    elif top and (CALLERS_OF_COLLECTIVES.match(str(modules[0])) or "wait" in top.f_code.co_names):
+    elif top and (COLLECTIVE_MODULES.match(str(modules[0])) or "wait" in top.f_code.co_names):
         place = "perhaps"
     else:  # NCCL returns at once, and the wait comes wherever a result is needed.
         place = "perhaps" if any("nccl" in each for each in all_groups().values()) else "elsewhere"
@@ -109,8 +130,8 @@ def _look_at(thread: int, counts: dict[str, int]) -> ThreadSample:
         [
             (frame.f_code.co_filename, line, frame.f_code.co_name)
             for (frame, line), module in zip(frames, modules, strict=True)
-            if module not in _AROUND_TRAIN
+            if not str(module).startswith(_OUR_PACKAGE)
         ],
         top and top.f_lasti,
-        exempt=ours not in (None, _OUR_COLLECTIVES),
+        exempt=scope == "own work",
     )

@@ -16,14 +16,21 @@ class _GlooInterface:
     def __init__(self) -> None:
         self._ours: str | None = None
 
+    @property
+    def users(self) -> str | None:
+        """The interface that the user has chosen, if any."""
+        first = os.environ.get(_VARIABLE, "").partition(",")[0].strip()
+        return first if first and first != self._ours else None
+
     def choose(self, round: RoundHandle, barrier: str, deadline: Deadline) -> Route:
         """Meet the other ranks at `barrier`, and set the variable to what reaches them."""
-        self.forget()
-        users = os.environ.get(_VARIABLE, "").partition(",")[0].strip()
-        route = bridge.block(round.connect(barrier, users or None, deadline))
-        if route.interface and not users:
-            os.environ[_VARIABLE] = self._ours = route.interface
+        self.use(route := bridge.block(round.connect(barrier, self.users, deadline)))
         return route
+
+    def use(self, route: Route) -> None:
+        self.forget()
+        if route.interface and not self.users:
+            os.environ[_VARIABLE] = self._ours = route.interface
 
     def forget(self) -> None:
         if self._ours and os.environ.get(_VARIABLE) == self._ours:

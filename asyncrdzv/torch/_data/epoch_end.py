@@ -2,15 +2,22 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Protocol
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 #: Gives something that changes when the state does.
-Glance = Callable[[], str | None]
+Fingerprint = Callable[[], str]
 
-#: For each sampler that is part of a state.
-glances: weakref.WeakKeyDictionary[object, Glance] = weakref.WeakKeyDictionary()
+
+class Owner(Protocol):
+    """The state that a sampler is part of."""
+
+    def fingerprint(self) -> str: ...
+
+
+owners: weakref.WeakKeyDictionary[object, weakref.ref[Owner]] = weakref.WeakKeyDictionary()
 
 
 class EpochEnd:
@@ -21,18 +28,19 @@ class EpochEnd:
     That changes the state too, so there the work begins only with that step's commit.
     """
 
-    def __init__(self, epoch: int, position: int, glance: Glance | None = None) -> None:
-        """Without `glance` the work counts as done."""
+    def __init__(self, epoch: int, position: int, sampler: object | None = None) -> None:
+        """Unless `sampler` is part of a state, the work counts as done."""
         self.epoch, self.position = epoch, position
-        self._before = glance() if glance else None
+        owner = owners[sampler]() if sampler in owners else None
+        self._before = owner.fingerprint() if owner else None
         self.step_uncommitted = False
 
-    def work_is_done(self, glance: Glance) -> bool:
-        return not self.step_uncommitted and (self._before is None or self._before != glance())
+    def work_is_done(self, fingerprint: Fingerprint) -> bool:
+        return not self.step_uncommitted and (self._before is None or self._before != fingerprint())
 
-    def note_commit(self, glance: Glance) -> None:
+    def note_commit(self, fingerprint: Fingerprint) -> None:
         if self.step_uncommitted:
-            self._before, self.step_uncommitted = glance(), False
+            self._before, self.step_uncommitted = fingerprint(), False
 
     def watch_optimizers(self) -> None:
         myself = weakref.ref(self)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Sampler
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._data import accelerated, workers
-from asyncrdzv.torch._data.epoch_end import EpochEnd, glances, remove_spent_hooks
+from asyncrdzv.torch._data.epoch_end import EpochEnd, remove_spent_hooks
 
 T = TypeVar("T")
 
@@ -98,7 +98,7 @@ class ElasticSampler(Sampler[list[int]]):
             self.position = end
             self.weight = len(range(start + rank, end, world_size)) * world_size / (end - start)
             yield batch
-        self._end = EpochEnd(self.epoch, self.position, glances.get(self))
+        self._end = EpochEnd(self.epoch, self.position, self)
         self._end.watch_optimizers()
 
     def __iter__(self) -> Iterator[list[int]]:

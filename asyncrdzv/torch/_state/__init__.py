@@ -1,1 +1,1 @@
-"""`ElasticState`, its last commit, how that travels between ranks, and its checkpoints."""
+"""The live objects of an `ElasticState`: reading them, and loading a saved state into them."""

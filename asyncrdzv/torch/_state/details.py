@@ -1,8 +1,7 @@
 """What the `state_dict()` of modules, optimizers, scalers and samplers leaves out."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +12,6 @@ from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._compat import module_tables, unsaved_buffers, write_count
-from asyncrdzv.torch._data.epoch_end import glances
 from asyncrdzv.torch._data.sampler import ElasticSampler, epoch_end_of, pass_epoch_end
 from asyncrdzv.torch._tensors.tree import is_tensor, leaves, local_of, map_leaves
 
@@ -36,8 +34,8 @@ def describe(values: Values, whole_state: Values) -> dict[str, Any]:
         "requires_grad": {name: each.requires_grad for name, each in parameters.items()},
         "ended": [
             name
-            for name, sampler in _parts(values, ElasticSampler)
-            if (end := epoch_end_of(sampler)) and end.work_is_done(lambda: glance(whole_state))
+            for name, sampler in parts_of(values, ElasticSampler)
+            if (end := epoch_end_of(sampler)) and end.work_is_done(lambda: fingerprint(whole_state))
         ],
         "ties": {
             name: first_names[id(each)]
@@ -76,20 +74,13 @@ def restore_modes(values: Values, details: Mapping[str, Any]) -> None:
 
 
 def restore_epochs(values: Values, details: Mapping[str, Any]) -> None:
-    for name, sampler in _parts(values, ElasticSampler):
+    for name, sampler in parts_of(values, ElasticSampler):
         if name in details["ended"]:
             pass_epoch_end(sampler)
 
 
-def show_to_samplers(state: object, values_of: Callable[[Any], Values]) -> None:
-    """Let the state's samplers look at it when their loops end, without keeping it alive."""
-    reference = weakref.ref(state)
-    for _, sampler in _parts(values_of(state), ElasticSampler):
-        glances[sampler] = lambda: glance(values_of(alive)) if (alive := reference()) else None
-
-
-def glance(values: Values) -> str:
-    """A cheap checksum, which goes by torch's count of writes for all but small tensors."""
+def fingerprint(values: Values) -> str:
+    """A cheap checksum of a state, from torch's count of writes for all but small tensors."""
 
     def shorten(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and not (is_tensor(leaf) and leaf.numel() <= _SMALL):
@@ -101,9 +92,9 @@ def glance(values: Values) -> str:
 
 
 def note_commit(values: Values) -> None:
-    for _, sampler in _parts(values, ElasticSampler):
+    for _, sampler in parts_of(values, ElasticSampler):
         if end := epoch_end_of(sampler):
-            end.note_commit(lambda: glance(values))
+            end.note_commit(lambda: fingerprint(values))
 
 
 def restore_groups(values: Values, name: str, details: Mapping[str, Any]) -> None:
@@ -154,7 +145,7 @@ def mend_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], *, exact: boo
 
 def drop_half_step(values: Values) -> None:
     """Forget what a step that was cut short has left: gradients, and a scaler's stage."""
-    for _, part in _parts(values, object):
+    for _, part in parts_of(values, object):
         if isinstance(part, Module | Optimizer):
             part.zero_grad()
         elif isinstance(part, torch.amp.GradScaler) and part.is_enabled():
@@ -167,7 +158,7 @@ def drop_half_step(values: Values) -> None:
 def named_parameters(values: Values) -> dict[str, torch.Tensor]:
     """All that an optimizer could hold, under each name that it has in the state."""
     found: dict[str, torch.Tensor] = {}
-    for name, module in _parts(values, Module):
+    for name, module in parts_of(values, Module):
         found.update(module.named_parameters(name, remove_duplicate=False))
     for name, value in values.items():
         for path, leaf in leaves(value, (name,)):
@@ -182,7 +173,7 @@ def is_trainable(leaf: object) -> bool:
     )
 
 
-class Skeleton:
+class Structure:
     """The objects of a state and the parts of each, by reference, so that growth can be undone.
 
     It means something only in the process that made it.
@@ -196,7 +187,7 @@ class Skeleton:
         ]
         self._groups = [
             (optimizer, [list(group["params"]) for group in optimizer.param_groups])
-            for _, optimizer in _parts(values, Optimizer)
+            for _, optimizer in parts_of(values, Optimizer)
         ]
 
     def restore(self) -> None:
@@ -215,7 +206,7 @@ class Skeleton:
                 ]
 
 
-def _parts(values: Values, kind: type[T]) -> Iterator[tuple[str, T]]:
+def parts_of(values: Values, kind: type[T]) -> Iterator[tuple[str, T]]:
     """The state's objects of one kind, and those inside a wrapper of the user's own."""
     own = set(map(id, values.values()))
     for name, value in values.items():
@@ -228,7 +219,7 @@ def _parts(values: Values, kind: type[T]) -> Iterator[tuple[str, T]]:
 
 
 def _named_modules(values: Values) -> Iterator[tuple[str, Module]]:
-    for name, module in _parts(values, Module):
+    for name, module in parts_of(values, Module):
         yield from module.named_modules(prefix=name)
 
 

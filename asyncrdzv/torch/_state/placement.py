@@ -1,7 +1,7 @@
 """Where a saved state's bytes go in the live objects, so that none is copied twice."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -45,14 +45,10 @@ def find_slots(values: Mapping[str, Any], given: Mapping[Path, torch.Tensor]) ->
 
 
 def destinations(
-    values: Mapping[str, Any],
-    slots: Mapping[Path, Slot],
-    layout: Layout,
-    spare: Sequence[torch.Tensor],
-    new_block: Callable[[Layout, int], torch.Tensor],
-) -> list[torch.Tensor]:
-    """For each block, the memory of the live tensor that it belongs in, its `spare`, or new."""
-    live = {path: slot.tensor for path, slot in slots.items()}
+    values: Mapping[str, Any], given: Mapping[Path, torch.Tensor], layout: Layout
+) -> dict[int, torch.Tensor]:
+    """By block: the memory of the live tensor that it belongs in, for those that have one."""
+    live = {path: slot.tensor for path, slot in find_slots(values, given).items()}
     for name, optimizer in values.items():
         if isinstance(optimizer, Optimizer):
             states = leaves(optimizer.state_dict().get("state"), (name, "state"))
@@ -73,13 +69,7 @@ def destinations(
         ):
             chosen[view.block] = memory_of(tensor)
             taken.add(now.block)
-    for index, block in enumerate(spare):
-        if block.device.type == layout.devices[index]:
-            chosen.setdefault(index, block)
-    return [
-        chosen[index] if index in chosen else new_block(layout, index)
-        for index in range(len(layout.sizes))
-    ]
+    return chosen
 
 
 def rebind(

@@ -102,20 +102,17 @@ class Packed:
 
         return map_leaves(self.layout.outline, fill)
 
-    def copy(self, spare: Sequence[torch.Tensor] = ()) -> "Packed":
-        """The same in other memory, for which it overwrites those `spare` blocks that fit."""
-        unused: dict[tuple[int, torch.device], list[torch.Tensor]] = {}
-        for block in reversed(spare):
-            unused.setdefault((block.numel(), block.device), []).append(block)
-        blocks = []
-        for block in self.blocks:
-            fitting = unused.get((block.numel(), block.device))
-            blocks.append(fitting.pop().copy_(block) if fitting else block.clone())
-        return evolve(self, blocks=blocks)
+    def select(self, names: Sequence[str]) -> "Packed":
+        """Some of the state's entries, in the same memory."""
+        outline = {name: self.layout.outline[name] for name in names}
+        return pack(Packed(evolve(self.layout, outline=outline), self.blocks).tree(), self)
 
 
-def pack(tree: Any) -> Packed:
-    """Take `tree` apart. The blocks are its tensors' own memory, and not a copy."""
+def pack(tree: Any, source: Packed | None = None) -> Packed:
+    """Take `tree` apart. The blocks are its tensors' own memory, and not a copy.
+
+    Tensors that lie in the blocks of `source` belong on the devices that its layout gives.
+    """
     tensors: list[torch.Tensor] = []
 
     def take_out(leaf: Any) -> Any:
@@ -145,7 +142,9 @@ def pack(tree: Any) -> Packed:
             )
         blocks.append(_bytes_at(tensors[members[0]], start, end))
     in_order = [views[index] for index in range(len(tensors))]
-    devices = [block.device.type for block in blocks]
+    known = zip(source.blocks, source.layout.devices, strict=True) if source else ()
+    homes = {block.untyped_storage().data_ptr(): device for block, device in known}
+    devices = [homes.get(each.untyped_storage().data_ptr(), each.device.type) for each in blocks]
     return Packed(Layout(outline, in_order, [block.numel() for block in blocks], devices), blocks)
 
 

@@ -6,7 +6,7 @@ from torch._C._distributed_c10d import ErrorType
 
 from asyncrdzv import StaleRoundError
 from asyncrdzv.torch import ElasticState, _compat, process_group, run_elastic
-from asyncrdzv.torch._state import collectives
+from asyncrdzv.torch._c10d import collectives
 from tests.torch.nodes import job, starter
 
 

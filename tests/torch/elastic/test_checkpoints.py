@@ -9,7 +9,8 @@ import threading
 import pytest
 
 from asyncrdzv import ConfigError, JoinTimeoutError, StateLostError
-from asyncrdzv.torch._state import checkpoint_format
+from asyncrdzv.torch._checkpoint import format as checkpoint_format
+from tests.torch import failpoints
 from tests.torch.elastic.counter import all_say, counter, step, tell
 from tests.torch.state.test_checkpoint_folder import flip_a_bit, listed
 
@@ -77,9 +78,9 @@ def test_one_is_written_before_giving_up(run, tmp_path, end):
 
 def with_a_slow_disk(pipe, *args, **options):
     """The first write waits, before it has read anything, until SIGUSR1."""
-    go, write = threading.Event(), checkpoint_format.write
+    go = threading.Event()
     signal.signal(signal.SIGUSR1, lambda *_: go.set())
-    checkpoint_format.write = lambda *args: (go.wait(), write(*args))
+    failpoints.before("write checkpoint", go.wait)
     return counter(pipe, *args, **options)
 
 

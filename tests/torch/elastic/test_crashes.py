@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv.torch import ElasticState, run_elastic
-from asyncrdzv.torch._state.collectives import Collectives
+from tests.torch import failpoints
 from tests.torch.nodes import LONG, die, job, total
 
 
@@ -100,16 +100,9 @@ def die_while_handing_over(pipe, url, name, commits):
     state = ElasticState(tensors=[torch.full([4_000_000], commits) for _ in range(2)])
     for _ in range(commits):
         state.commit()
-    broadcast = Collectives.broadcast
-
-    def die_in_the_second_tensor(collectives, tensor, source, large=[]):  # noqa: B006
-        large += [tensor] * (tensor.nbytes > 10**6)
-        if len(large) == 2:
-            threading.Timer(0.003, die).start()
-        return broadcast(collectives, tensor, source)
-
     if name == "a":
-        Collectives.broadcast = die_in_the_second_tensor
+        soon = threading.Timer(0.003, die).start
+        failpoints.before("broadcast", soon, skip=1, when=lambda _, block, __: len(block) > 10**6)
 
     def train(membership, state):
         state.commit()

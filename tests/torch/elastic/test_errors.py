@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from asyncrdzv import StaleRoundError
+from asyncrdzv._rendezvous.progress import JobProgress
 from asyncrdzv.torch import ElasticSampler, ElasticState, _compat, process_group, run_elastic
 from asyncrdzv.torch._c10d import abort
-from asyncrdzv.torch._elastic.run_record import RunRecord
 from tests.torch.nodes import LONG, die, first_to_speak, job, total
 
 
@@ -195,7 +195,7 @@ def follows_the_record_with_a_bug(pipe, url):
     async def follow(self, settled):
         own_bug()
 
-    RunRecord._follow = follow
+    JobProgress._follow = follow
     return run_elastic(job(url, 1), lambda membership, state: "trained", ElasticState())
 
 

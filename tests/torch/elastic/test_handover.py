@@ -2,6 +2,7 @@
 
 import functools
 import random
+import threading
 import time
 
 import numpy
@@ -9,10 +10,10 @@ import pytest
 import torch
 
 from asyncrdzv import ConfigError, StaleRoundError
+from asyncrdzv._rendezvous import progress
 from asyncrdzv.torch import ElasticState, run_elastic
-from asyncrdzv.torch._elastic import run_record
-from asyncrdzv.torch._state.collectives import Collectives
-from asyncrdzv.torch._tensors.packing import Layout
+from asyncrdzv.torch._snapshot import pool
+from tests.torch import failpoints
 from tests.torch.nodes import LONG, die, job, warnings_logged
 
 
@@ -98,14 +99,8 @@ def test_random_numbers_roll_back_and_each_newcomer_gets_its_own(start, url):
 
 def count_what_arrives(pipe, url, name):
     arrived = []
-    for method in "broadcast", "receive":
-
-        def counting(collectives, data, source, real=getattr(Collectives, method)):  # noqa: B008
-            tensors = data if isinstance(data, list) else [data]
-            arrived.extend(each.nbytes for each in tensors if collectives.rank != source)
-            return real(collectives, data, source)
-
-        setattr(Collectives, method, counting)
+    failpoints.before("broadcast", int, when=lambda g, b, s: arrived.append(len(b) * (g.rank != s)))
+    failpoints.before("exchange", int, when=lambda g, _, to: arrived.extend(len(b) for _, b in to))
 
     def train(membership, state):
         if membership.round == 1:
@@ -140,19 +135,21 @@ def note_fresh_memory(pipe, url, copy_weights):
         until_there_are(2, membership, state)
         return [size for size in fresh if size > 1000], model.weight.sum().item()
 
-    def new_block(layout, index, real=Layout.new_block):
-        fresh.append(layout.sizes[index])
-        return real(layout, index)
+    def new_block(kind, real=pool._new):
+        if threading.current_thread() is threading.main_thread():
+            fresh.append(kind[0])
+        return real(kind)
 
-    async def write_and_tell(*args, real=run_record.RunRecord._write):
+    async def write_and_tell(*args, real=progress.JobProgress._write):
         await real(*args)
         tell()
 
     tell = functools.cache(lambda: model.weight.grad is None or pipe.send("training"))
-    run_record.RunRecord._write = write_and_tell
-    fresh, Layout.new_block, model = [], new_block, torch.nn.Linear(200, 200)
+    progress.JobProgress._write = write_and_tell
+    fresh, pool._new, model = [], new_block, torch.nn.Linear(200, 200)
     state = ElasticState(model=model, optimizer=torch.optim.Adam(model.parameters()), most=0)
-    run_record._ANSWER_SECONDS = LONG
+    progress._ANSWER_SECONDS = LONG
+    failpoints.before("connect", fresh.clear)
     return run_elastic(job(url, 1, 2, last_call=0), train, state, copy_weights=copy_weights)
 
 

@@ -257,7 +257,7 @@ def test_the_others_go_on_without_waiting_for_stragglers(start, url, scene, hung
     assert a.recv()[1] == 3 - len(hung)
     found = [each for past in endings(url) for each in past if each[0] != "finished"]
     assert sorted(found) == [("hung", name) for name in hung]
-    assert "_elastic/round.py" not in str(asyncio.run(Job(url, "job").history()))
+    assert "_loop/round.py" not in str(asyncio.run(Job(url, "job").history()))
 
 
 def hang_and_come_back(pipe, name, membership, state):

@@ -12,11 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv import ConfigError, StaleRoundError, StateLostError
 from asyncrdzv.torch import ElasticState, run_elastic
-from asyncrdzv.torch._state import checkpoint_format
-from asyncrdzv.torch._state.collectives import Collectives
-from asyncrdzv.torch._state.contents import Contents
-from asyncrdzv.torch._state.in_place import InPlaceRecovery
+from asyncrdzv.torch._checkpoint import format as checkpoint_format
+from tests.torch import failpoints
 from tests.torch.nodes import LONG, die, job, total
+from tests.torch.state.stores import kept, store_of
 
 
 def make(width=3):
@@ -38,10 +37,10 @@ def test_parameters_and_optimizer_state_are_not_copied_but_all_else_is():
     state = ElasticState(model=model, optimizer=torch.optim.Adam(model.parameters()))
     model(torch.arange(2)).sum().backward()
     state.optimizer.step()
-    live, kept = state.state_dict(), InPlaceRecovery(Contents(state)).lend().packed.tree()
-    shared = {k for k, v in live["model"].items() if v.data_ptr() == kept["model"][k].data_ptr()}
+    live, saved = state.state_dict(), kept(store_of(state, copy_weights=False))
+    shared = {k for k, v in live["model"].items() if v.data_ptr() == saved["model"][k].data_ptr()}
     assert shared == {"1.weight", "1.bias"}
-    first, second = (tree["optimizer"]["state"][1]["exp_avg"] for tree in (live, kept))
+    first, second = (tree["optimizer"]["state"][1]["exp_avg"] for tree in (live, saved))
     assert first.data_ptr() == second.data_ptr()
 
 
@@ -161,16 +160,8 @@ def with_a_source_that_dies(pipe, url, name, commits):
     state = ElasticState(weights=[nn.Parameter(torch.full([10**5], commits + 0.0)) for _ in "12"])
     for _ in range(commits):
         state.commit()
-    broadcast, large = Collectives.broadcast, []
-
-    def die_after_the_first_tensor(collectives, tensor, source):
-        large.extend([tensor] * (tensor.nbytes > 10**5))
-        if len(large) == 2:
-            die()
-        return broadcast(collectives, tensor, source)
-
     if name == "a":
-        Collectives.broadcast = die_after_the_first_tensor
+        failpoints.before("broadcast", die, skip=1, when=lambda _, block, __: len(block) > 10**5)
 
     def train(membership, state):
         return state.commits, torch.cat(state.weights).unique().tolist()
@@ -187,12 +178,11 @@ def test_a_half_filled_rank_holds_nothing_and_takes_another_source(start, url):
 
 
 def with_a_slow_disk(pipe, url, folder):
-    stepping, write = threading.Event(), checkpoint_format.write
+    stepping = threading.Event()
 
-    def slowly(partial, *args):
+    def slowly():
         stepping.wait()
         threading.Event().wait(0.2)  # Time for a step that does not wait to spoil the weights.
-        write(partial, *args)
 
     def train(membership, state):
         step(state)
@@ -202,7 +192,7 @@ def with_a_slow_disk(pipe, url, folder):
         state.commit()
         dist.barrier()
 
-    checkpoint_format.write = slowly
+    failpoints.before("write checkpoint", slowly)
     options = {"checkpoint_dir": folder, "checkpoint_interval": 0, "copy_weights": False}
     run_elastic(job(url, 1), train, make(), **options)
 

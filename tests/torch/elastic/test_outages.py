@@ -8,9 +8,9 @@ import signal
 import pytest
 
 from asyncrdzv._etcd import FullError
-from asyncrdzv.torch._c10d import group
 from tests.faults.test_rollback_and_full import fill, make_room, small_etcd  # noqa: F401
 from tests.support import Raw, counting
+from tests.torch import failpoints
 from tests.torch.elastic.counter import all_say, counter, step, tell
 
 
@@ -38,14 +38,13 @@ def test_a_rank_that_is_preempted_without_etcd_exits_and_the_others_go_on_later(
 
 
 def with_etcd_full_in_five_rounds(pipe, *args):
-    real, refusals = group._start, iter(range(6))
+    refusals = iter(range(6))
 
-    def start(*args):
+    def refuse():
         if next(refusals, 0):
             raise FullError("etcd has reached its quota")
-        real(*args)
 
-    group._start = start
+    failpoints.before("connect", refuse)
     return counter(pipe, *args)
 
 

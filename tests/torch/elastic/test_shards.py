@@ -1,6 +1,5 @@
 """`state.attach`, and state that is sharded over the ranks."""
 
-import itertools
 import logging
 import os
 import random
@@ -16,10 +15,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, init_device_mesh
 
 from asyncrdzv import ConfigError, StaleRoundError, StateLostError
+from asyncrdzv._training.inventory import CommitId
+from asyncrdzv._training.shards import replica_ranks
 from asyncrdzv.torch import ElasticState, run_elastic
-from asyncrdzv.torch._state.collectives import Collectives
-from asyncrdzv.torch._state.shard_keeper import ShardKeeper, choose_keepers
-from asyncrdzv.torch._state.shards import Bundle, Generation
+from asyncrdzv.torch._snapshot.pool import BufferPool
+from asyncrdzv.torch._snapshot.shards import Part, ShardSet, ShardStore
+from tests.torch import failpoints
 from tests.torch.elastic.realistic import STEPS, Training, assert_same
 from tests.torch.elastic.test_property import last_word
 from tests.torch.nodes import LONG, die, job, until_status, warnings_logged
@@ -49,18 +50,11 @@ def preempt():
 
 
 def die_in_the_next_commit():
-    exchange, calls = Collectives.exchange, itertools.count()
-
-    def once_the_copies_are_announced(*args):
-        if next(calls):
-            die()
-        exchange(*args)
-
-    Collectives.exchange = once_the_copies_are_announced
+    failpoints.before("exchange", die, skip=1)  # Once the sizes of the replicas have been sent.
 
 
 def die_before_the_next_vote():
-    Collectives.count = lambda *_: die()
+    failpoints.before("vote", die)
 
 
 def test_a_rank_then_a_host_are_lost_and_the_world_grows_again(start, url, undisturbed):
@@ -98,13 +92,11 @@ def test_a_shard_that_has_lost_its_copy_gets_a_new_one_at_once(start, url, undis
 
 
 def test_memory_is_used_again_unless_a_checkpoint_may_read_it():
-    keeper, blocks = ShardKeeper(), []
-    for commit in range(5):
-        blocks.append(data := keeper.room(64))
-        keeper.generations.append(Generation([commit, 1], 1, [0], {0: Bundle({}, data)}, 0))
-        keeper.confirm()
-        if commit == 2:
-            keeper.note_loan()
+    shards, blocks = ShardStore({}, pool := BufferPool()), []
+    for commit in (CommitId(number, 1) for number in range(5)):
+        blocks += pool.take([(64, False)])
+        shards.sets[commit] = ShardSet(commit, [0], {0: Part({}, blocks[-1])}, "", commit[0] == 2)
+        shards.keep_only(commit)
     assert [[each is data for each in blocks].index(True) for data in blocks] == [0, 1, 0, 1, 4]
 
 
@@ -217,7 +209,7 @@ def test_the_wait_for_shards_ends_when_their_holder_goes(start, url):
 def test_a_copy_is_on_another_host_where_there_is_one(seed):
     rng = random.Random(seed)
     hosts = rng.choices("aaabc"[: rng.randint(1, 5)], k=rng.randint(2, 9))
-    for rank, keeper in enumerate(choose_keepers(hosts)):
+    for rank, keeper in enumerate(replica_ranks(hosts)):
         assert keeper != rank
         assert hosts[keeper] != hosts[rank] or len(set(hosts)) == 1
 

@@ -14,22 +14,47 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from asyncrdzv import ConfigError, StateLostError
+from asyncrdzv._training.inventory import CommitId, RankInventory
+from asyncrdzv._training.recovery import Fail, LoadCheckpoint, Progress, plan_recovery
 from asyncrdzv.torch import ElasticState
-from asyncrdzv.torch._state import checkpoint_format
-from asyncrdzv.torch._state.checkpoint_folder import CheckpointFolder
-from asyncrdzv.torch._state.contents import Contents
-from asyncrdzv.torch._tensors.packing import pack
+from asyncrdzv.torch._checkpoint import format as checkpoint_format
+from asyncrdzv.torch._checkpoint.folder import CheckpointFolder
+from asyncrdzv.torch._snapshot.live_weights import MutationGuard
+from asyncrdzv.torch._snapshot.store import Pin
 from tests.torch.nodes import die, starter
+from tests.torch.state.stores import store_of
 from tests.torch.state.test_state import Trap
 
 
 def save(path, commits, run_id="job", folder=None):
-    packed = pack(Contents(ElasticState(weights=torch.full([99], commits))).capture())
-    (folder or CheckpointFolder(path, run_id)).save(packed, commits, [], token=1)
+    write(
+        folder or CheckpointFolder(path, run_id),
+        ElasticState(weights=torch.full([99], commits)),
+        commits,
+    )
+
+
+def write(folder, state, commits):
+    commit, guard = CommitId(commits, 1), MutationGuard({})
+    folder.save(Pin(store_of(state).snapshot.packed, commit, None, [], guard, None))
+
+
+def load(folder):
+    """What a round of one rank would read."""
+    while True:
+        own = RankInventory(0, checkpoints=folder.checkpoints(), damaged=folder.damaged)
+        match plan_recovery([own], Progress()):
+            case Fail(reason):
+                raise StateLostError(reason)
+            case LoadCheckpoint(name):
+                if loaded := folder.read(name):
+                    return loaded
+            case _:
+                return None
 
 
 def newest(path):
-    packed, _ = CheckpointFolder(path, "job").load(above=0)
+    packed, _ = load(CheckpointFolder(path, "job"))
     (value,) = packed.tree()["weights"].unique().tolist()
     return value
 
@@ -134,7 +159,7 @@ def test_a_damaged_checkpoint_does_not_keep_out_or_push_out_whole_ones(tmp_path)
     save(tmp_path, 1)
     save(tmp_path, 3)
     flip_a_bit(tmp_path / "commit-0000000003/__0_0.distcp")
-    (folder := CheckpointFolder(tmp_path, "job")).load(above=0)
+    load(folder := CheckpointFolder(tmp_path, "job"))
     save(tmp_path, 2, folder=folder)
     save(tmp_path, 3, folder=folder)
     assert (listed(tmp_path), newest(tmp_path)) == (["2", "3", "3.1"], 3)
@@ -158,7 +183,7 @@ def test_the_metadata_is_not_unpickled_freely(tmp_path):
     save(tmp_path, 1)
     checkpoint, trap = tmp_path / "commit-0000000001", Trap(tmp_path / "ran")
     (checkpoint / ".metadata").write_bytes(pickle.dumps(trap))
-    fingerprint = {".metadata": checkpoint_format._fingerprint(checkpoint / ".metadata")}
+    fingerprint = {".metadata": checkpoint_format._size_and_crc(checkpoint / ".metadata")}
     change_manifest(checkpoint, lambda manifest: manifest["files"].update(fingerprint))
     with pytest.raises(pickle.UnpicklingError, match=r"names posix\.mkdir"):
         checkpoint_format.read(checkpoint)
@@ -172,7 +197,7 @@ def test_torchs_own_tools_read_it(tmp_path):
     model(torch.ones(2)).sum().backward()
     optimizer.step()
     state = ElasticState(model=model, optimizer=optimizer, step=7)
-    CheckpointFolder(tmp_path, "job").save(pack(Contents(state).capture()), 1, [], 1)
+    write(CheckpointFolder(tmp_path, "job"), state, 1)
 
     dcp.load({"model": other.state_dict()}, checkpoint_id=tmp_path / "commit-0000000001")
     assert torch.equal(other.weight, model.weight)

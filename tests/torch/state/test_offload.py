@@ -8,9 +8,8 @@ import torch
 
 from asyncrdzv.torch import ElasticState
 from asyncrdzv.torch._checksum import checksum
-from asyncrdzv.torch._state import offload
-from asyncrdzv.torch._state.contents import Contents
-from asyncrdzv.torch._state.recovery import CopyRecovery
+from asyncrdzv.torch._snapshot import offload
+from tests.torch.state.stores import ALONE, commit, store_of
 
 
 class Stream:
@@ -66,43 +65,43 @@ def step(state):
 
 
 def test_a_step_waits_for_the_copy_of_the_optimizers_state(second, state):
-    recovery = CopyRecovery(Contents(state))
-    with recovery.training(None):
+    store = store_of(state)
+    with store.training(ALONE, 1, all_vote=False):
         step(state)
-        recovery.keep()
+        commit(store)
         committed = checksum(state.state_dict())
         assert len(second.pending) == 4 * 3  # Each parameter's count of steps and two averages.
         step(state)
 
-    recovery.roll_back()
+    store.roll_back()
 
     assert checksum(state.state_dict()) == committed
     assert not state.optimizer._optimizer_step_pre_hooks
 
 
 def test_a_checkpoint_gets_a_copy_that_has_arrived(second, state):
-    recovery = CopyRecovery(Contents(state))
-    with recovery.training(None):
+    store = store_of(state)
+    with store.training(ALONE, 1, all_vote=False):
         step(state)
-        recovery.keep()
-        saved = recovery.lend().packed.tree()["optimizer"]["state"]
+        commit(store)
+        saved = store.pin().packed.tree()["optimizer"]["state"]
         assert checksum(saved) == checksum(state.optimizer.state_dict()["state"])
 
 
 def test_a_copy_that_may_be_spoilt_does_not_count_and_the_next_is_not_put_off(second, state):
-    recovery = CopyRecovery(Contents(state))
+    store = store_of(state)
 
     def commit_and_reset():
-        with recovery.training(None):
+        with store.training(ALONE, 1, all_vote=False):
             step(state)
-            recovery.keep()
+            commit(store)
             committed = checksum(state.state_dict())
             state.optimizer.state[state.model[0].weight]["exp_avg"].zero_()
         return committed
 
     commit_and_reset()
-    assert recovery.commits == -1
+    assert store.commits == -1
 
     committed = commit_and_reset()
-    recovery.roll_back()
+    store.roll_back()
     assert checksum(state.state_dict()) == committed

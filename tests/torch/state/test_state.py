@@ -7,9 +7,8 @@ import torch
 
 from asyncrdzv import ConfigError
 from asyncrdzv.torch import ElasticSampler, ElasticState
-from asyncrdzv.torch._state.contents import Contents
-from asyncrdzv.torch._state.recovery import CopyRecovery
 from asyncrdzv.torch._tensors import tree
+from tests.torch.state.stores import kept, store_of
 
 
 def make(**extra):
@@ -29,12 +28,6 @@ def step(state):
     state.optimizer.zero_grad()
     state.schedule.step()
     state.losses.append(loss.item())
-
-
-def kept(recovery):
-    loan = recovery.lend()
-    loan.give_back()
-    return loan.packed.tree()
 
 
 def test_a_checkpoint_resumes_exactly():
@@ -69,7 +62,7 @@ def test_a_saved_state_of_version_1_loads():
 def test_rolling_back_twice_gives_the_same_steps():
     state = make()
     step(state)
-    recovery = CopyRecovery(Contents(state))
+    store = store_of(state)
     runs = []
     for _ in range(3):
         for _ in range(3):
@@ -77,7 +70,7 @@ def test_rolling_back_twice_gives_the_same_steps():
         runs.append(state.losses)
         state.model(torch.rand(4, 2)).exp().sum().backward()
         state.half_done = True
-        recovery.roll_back()
+        store.roll_back()
         assert not hasattr(state, "half_done")
     assert runs[0] == runs[1] == runs[2]
     assert len(state.losses) == 1
@@ -85,26 +78,26 @@ def test_rolling_back_twice_gives_the_same_steps():
 
 def test_names_that_came_to_share_a_tensor_are_rolled_back_apart():
     state = ElasticState(last=torch.tensor(1), now=torch.tensor(2))
-    recovery = CopyRecovery(Contents(state))
+    store = store_of(state)
     state.last = state.now
-    recovery.roll_back()
+    store.roll_back()
     assert (state.last, state.now) == (1, 2)
 
 
 def test_commits_reuse_their_memory_and_follow_a_change_of_shape():
     state = ElasticState(weights=torch.zeros(9), log=torch.zeros(1))
-    recovery = CopyRecovery(Contents(state))
-    address = kept(recovery)["weights"].data_ptr()
+    store = store_of(state)
+    address = kept(store)["weights"].data_ptr()
     state.log = torch.ones(2)
-    recovery.keep()
-    assert kept(recovery)["weights"].data_ptr() == address
-    assert kept(recovery)["log"].tolist() == [1, 1]
+    store.keep()
+    assert kept(store)["weights"].data_ptr() == address
+    assert kept(store)["log"].tolist() == [1, 1]
 
 
 def test_numpy_numbers_are_kept_as_plain_ones():
     state = ElasticState(rate=numpy.cos(0.0))
-    recovery = CopyRecovery(Contents(state))
-    assert tree.loads(tree.dumps(kept(recovery)))["rate"] == 1
+    store = store_of(state)
+    assert tree.loads(tree.dumps(kept(store)))["rate"] == 1
 
 
 class Trap:

@@ -10,11 +10,10 @@ from torch import nn
 
 from asyncrdzv import ConfigError
 from asyncrdzv.torch import ElasticSampler, ElasticState
+from asyncrdzv.torch._checkpoint import format as checkpoint_format
 from asyncrdzv.torch._checksum import checksum
-from asyncrdzv.torch._state import checkpoint_format
-from asyncrdzv.torch._state.contents import Contents
-from asyncrdzv.torch._state.recovery import CopyRecovery
 from asyncrdzv.torch._tensors.packing import Layout, Packed
+from tests.torch.state.stores import load, store_of
 
 
 @pytest.fixture(params=["rollback", "newcomer", "checkpoint"])
@@ -23,19 +22,17 @@ def comes_back(request, tmp_path):
 
     def route(make, grow, spoil=lambda state: None):
         grow(state := make())
-        recovery, expected = CopyRecovery(Contents(state)), checksum(state.state_dict())
+        store, expected = store_of(state), checksum(state.state_dict())
         if request.param == "rollback":
             spoil(state)
-            recovery.roll_back()
+            store.roll_back()
         else:
-            packed = recovery.lend().packed
+            packed = store.snapshot.packed
             if request.param == "checkpoint":
                 checkpoint_format.write(tmp_path, packed, [], {})
                 packed, _ = checkpoint_format.read(tmp_path)
             state = make()
-            CopyRecovery(Contents(state)).load(
-                Packed(Layout.load(packed.layout.dump()), packed.blocks)
-            )
+            load(store_of(state), Packed(Layout.load(packed.layout.dump()), packed.blocks))
         assert checksum(state.state_dict()) == expected
         return state
 
@@ -158,9 +155,9 @@ def test_a_slice_of_the_dataset_is_not_written_over():
     dataset = torch.arange(8)
     state = ElasticState()
     state.batch = dataset[:4]
-    recovery = CopyRecovery(Contents(state))
+    store = store_of(state)
     state.batch = dataset[4:]
-    recovery.roll_back()
+    store.roll_back()
     assert (state.batch.tolist(), dataset.tolist()) == ([0, 1, 2, 3], [*range(8)])
 
 
@@ -253,9 +250,9 @@ def test_a_model_can_grow_in_a_hook(comes_back):
 def test_a_scaler_forgets_a_step_that_was_half_done():
     state = network()
     state.scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
-    recovery = CopyRecovery(Contents(state))
+    store = store_of(state)
     for _ in range(2):
-        recovery.roll_back()
+        store.roll_back()
         state.scaler.scale(state.model(torch.ones(1, 2, 6, 6)).sum()).backward()
         state.scaler.unscale_(state.optimizer)
     assert state.scaler.get_scale() == 8
@@ -292,12 +289,12 @@ def test_whatever_a_commit_takes_loads_from_a_file():
 )
 def test_what_would_not_load_is_refused_and_spoils_no_commit(value, message):
     state = ElasticState(first=torch.zeros(1))
-    recovery = CopyRecovery(Contents(state))
+    store = store_of(state)
     state.first += 1
     state.last = value
     with pytest.raises(ConfigError, match=message):
-        recovery.keep()
-    recovery.roll_back()
+        store.keep()
+    store.roll_back()
     assert state.first == 0
 
 

@@ -1,0 +1,64 @@
+"""The vote at a commit, and what the ranks do after it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from asyncrdzv._protocol.records import Settings
+from asyncrdzv._training.lifecycle import RoundEnd
+from asyncrdzv.errors import ConfigError
+
+
+class Vote(NamedTuple):
+    """One rank's part in a vote. It travels as a row of integers."""
+
+    #: It has heard that the round is not current.
+    changed: int = False
+    #: It has had SIGTERM.
+    leaving: int = False
+    checkpoint_due: int = False
+    #: This is no commit's vote, but the one before an optimizer's step.
+    stepping: int = False
+
+
+class CommitPlan(NamedTuple):
+    """What every rank does once a commit is published, in this order."""
+
+    #: The ranks that must have all shards between them. Empty if no rank leaves, or all do.
+    hand_on_to: list[int]
+    save: bool
+    #: Too few ranks stay to form a round, so `on_stop` is called.
+    stop: bool
+    regroup: bool
+    all_leave: bool
+
+    def end(self, leaving: bool) -> RoundEnd:
+        """How the regroup ends the round for a rank."""
+        if not leaving:
+            return RoundEnd.REGROUP
+        if self.all_leave:
+            return RoundEnd.ALL_STOPPED
+        return RoundEnd.STOPPED if self.stop else RoundEnd.HANDED_OVER
+
+
+def check_in_step(votes: Sequence[Vote]) -> None:
+    if len({bool(vote.stepping) for vote in votes}) > 1:
+        raise ConfigError(
+            "some ranks have called optimizer.step() and others have not; with "
+            "copy_weights=False all must step together"
+        )
+
+
+def after_vote(votes: Sequence[Vote], settings: Settings) -> CommitPlan:
+    """Decide from each rank's vote. All ranks come to the same plan."""
+    size = settings.nodes_per_host or 1
+    staying = [rank for rank, vote in enumerate(votes) if not vote.leaving]
+    broken_hosts = {rank // size for rank, vote in enumerate(votes) if vote.leaving}
+    going_on = [rank for rank in staying if rank // size not in broken_hosts]
+    stop = bool(broken_hosts) and settings.usable(len(going_on)) < settings.min_nodes
+    return CommitPlan(
+        hand_on_to=(going_on or staying) if broken_hosts else [],
+        save=stop or any(vote.checkpoint_due for vote in votes),
+        stop=stop,
+        regroup=bool(broken_hosts) or any(vote.changed for vote in votes),
+        all_leave=not staying,
+    )

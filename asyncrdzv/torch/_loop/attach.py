@@ -1,0 +1,105 @@
+"""`state.attach`: objects that are made for one round, and may be sharded over its ranks."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from asyncrdzv._rendezvous import BlockingMembership, handle_of
+from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._c10d.hangs import hang_detector
+from asyncrdzv.torch._loop.context import RunContext
+from asyncrdzv.torch._snapshot.transfer import Move, transfer
+from asyncrdzv.torch._state import details, loader, placement
+from asyncrdzv.torch._state.registry import HEADER
+from asyncrdzv.torch._state.sharded import Stub, Targets
+from asyncrdzv.torch._tensors.packing import Layout, Packed, pack
+from asyncrdzv.torch._tensors.tree import check_loadable, map_leaves
+
+
+class Attachments:
+    """Loads the last commit into the objects that `train` attaches in one round."""
+
+    def __init__(self, membership: BlockingMembership, group: Collectives, run: RunContext) -> None:
+        self._membership, self._group, self._context = membership, group, run
+        self._registry, self._shards = run.registry, run.store.shards
+
+    def attach(self, objects: Mapping[str, Any]) -> None:
+        """A collective. An object that no commit has yet takes rank 0's values, but for shards."""
+        registry, group = self._registry, self._group
+        registry.attached.update(objects)
+        try:
+            tree, sharded = registry.capture_attached(registry.attached)
+            self._check(objects, tree, sharded)
+        except ConfigError:
+            registry.attached = {k: v for k, v in registry.attached.items() if k not in objects}
+            raise
+        registry.own_samplers()
+        if sharded:
+            self._shards.place(sharded, self._hosts, group)
+            hang_detector.protect(self._shards.holders())
+        saved = [name for name in objects if name in registry.pending_names]
+        if fresh := [name for name in objects if name not in saved]:
+            self._take_from_rank_0(pack({name: tree[name] for name in (HEADER, *fresh)}), sharded)
+        if saved:
+            self._restore(registry.take_pending(saved))
+
+    def _check(self, objects: Mapping[str, Any], tree: Any, sharded: Mapping[str, Any]) -> None:
+        for name, each in objects.items():
+            check_loadable(tree[name], f"state.{name}")
+            if isinstance(each, torch.nn.Module) and any(p.is_meta for p in each.parameters()):
+                raise ConfigError(f"state.{name} is on the meta device; call its to_empty first")
+        if sharded and self._context.store.inventory().votes_before_step:
+            raise ConfigError(
+                f"state.{next(iter(sharded))} is sharded, and a dead rank's shard needs a copy; "
+                "leave copy_weights True"
+            )
+        if sharded and not self._group.has_gloo:
+            raise ConfigError("shards are copied over gloo; use backend='cpu:gloo,cuda:nccl'")
+
+    @functools.cached_property
+    def _hosts(self) -> list[str]:
+        """By rank. Whole hosts are told apart by their ranks, since their names can repeat."""
+        if size := handle_of(self._membership).settings.nodes_per_host:
+            return [str(rank - rank % size) for rank in range(self._group.world_size)]
+        return [node.host for node in self._membership.nodes()]
+
+    def _take_from_rank_0(self, own: Packed, sharded: Mapping[str, Any]) -> None:
+        group, others = self._group, tuple(range(1, self._group.world_size))
+        data = group.broadcast_bytes(None if group.rank else own.layout.dump(), 0)
+        packed = self._destinations(Layout.load(data)) if group.rank else own
+        transfer(group, [Move(0, others, block) for block in packed.blocks])
+        if group.rank:
+            tree = map_leaves(packed.tree(), lambda x: sharded[s.key] if (s := Stub.at(x)) else x)
+            saved = tree.pop(HEADER)["attached"]["details"]
+            loader.load(self._registry.attached, tree, saved, {}, packed.layout)
+
+    def _restore(self, pending: Packed) -> None:
+        objects, packed = self._registry.attached, self._destinations(pending.layout)
+        for target, source in zip(packed.blocks, pending.blocks, strict=True):
+            target.copy_(source)
+        tree, targets = packed.tree(), Targets()
+        saved = tree.pop(HEADER)["attached"]["details"]
+        for name in tree:
+            if isinstance(objects[name], Optimizer):
+                details.restore_groups(objects, name, saved)
+            tree[name] = loader.bind_shards(name, objects[name], tree[name], targets)
+        commit, writer = self._context.store.inventory().shard_commit, self._context.writer
+        checkpoint = self._shards.sets[commit].checkpoint if commit else ""
+        if targets and checkpoint and writer:
+            writer.folder.read_shards(checkpoint, targets)
+        elif targets and commit:
+            self._shards.fill(commit, targets, self._group)
+        loader.load(objects, tree, saved, {}, packed.layout)
+        if commit and not (checkpoint or self._registry.pending):
+            self._shards.replicate(commit, self._hosts, self._group)
+            self._group.table()
+
+    def _destinations(self, layout: Layout) -> Packed:
+        """The memory to load into: the attached objects' own, where they have some that fits."""
+        live = placement.destinations(self._registry.attached, {}, layout)
+        indices = range(len(layout.sizes))
+        return Packed(layout, [live[i] if i in live else layout.new_block(i) for i in indices])

@@ -1,0 +1,260 @@
+"""The start of a round: all ranks come to hold the state that `plan_recovery` chooses."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from asyncrdzv._rendezvous import RoundHandle
+from asyncrdzv._runtime import bridge, log
+from asyncrdzv._runtime.time import Deadline
+from asyncrdzv._training.inventory import CommitId, RankInventory
+from asyncrdzv._training.lifecycle import RoundEnd
+from asyncrdzv._training.recovery import (
+    Fail,
+    Holder,
+    LoadCheckpoint,
+    Progress,
+    Restore,
+    StandAside,
+    WaitForHolders,
+    plan_recovery,
+)
+from asyncrdzv.errors import ConfigError, StateLostError
+from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._checksum import Known, block_checksum, checksum
+from asyncrdzv.torch._loop.context import RunContext
+from asyncrdzv.torch._loop.preemption import Preempted
+from asyncrdzv.torch._snapshot.shards import ShardSet
+from asyncrdzv.torch._snapshot.transfer import Move, transfer
+from asyncrdzv.torch._state.randomness import RandomState, reseed
+from asyncrdzv.torch._state.registry import HEADER
+from asyncrdzv.torch._tensors.packing import Layout, Packed
+
+_LOOK_SECONDS = 0.5
+
+
+class NotRestored(NamedTuple):
+    """The round does not train, and all ranks know. With an `error`, this rank must leave."""
+
+    end: RoundEnd = RoundEnd.NOT_STARTED
+    error: Exception | None = None
+
+
+class Recovery:
+    """The steps that all ranks take together before `train`.
+
+    A rank's snapshot changes only once its live state has proved to be the source's. So a recovery
+    that fails at any point can simply be made again.
+    """
+
+    def __init__(self, round: RoundHandle, group: Collectives, context: RunContext) -> None:
+        self._round, self._group, self._context = round, group, context
+        self._store, self._registry = context.store, context.registry
+        self._folder = context.writer.folder if context.writer else None
+        #: On rank 0: the checkpoint that it has read, and each rank's random numbers in it.
+        self._loaded: tuple[str, list[Any]] = "", []
+
+    def run(self) -> NotRestored | bool:
+        """If the ranks are ready to train, it returns whether all of them vote before a step."""
+        context, settings, size = self._context, self._round.settings, len(self._round.roster)
+        # As of before this round, whose rank 0 may write the record while others still restore.
+        recorded = CommitId(last.commits, last.token) if (last := context.progress.last) else None
+        host = settings.nodes_per_host or 1
+        progress = Progress(recorded, None, host, is_full=settings.usable(size + host) == size)
+        ranks = self._gather_inventories()
+        refusal = self._check_folders(ranks)
+        while not refusal:
+            match plan := plan_recovery(ranks, progress):
+                case Restore():
+                    all_vote = all(each.votes_before_step for each in ranks)
+                    return self._restore(plan, ranks) or all_vote
+                case LoadCheckpoint(name, given_up):
+                    progress = progress._replace(given_up=given_up)
+                    refusal, ranks = self._load_checkpoint(name), self._gather_inventories()
+                case WaitForHolders(commits):
+                    holders = self._look_for_holders(commits, again=progress.holders is not None)
+                    if holders is None:
+                        return NotRestored()
+                    progress = progress._replace(holders=holders)
+                case StandAside(leavers, nobody_has_state):
+                    if nobody_has_state:
+                        context.progress.note_empty(self._round)
+                    leaves = self._round.rank in leavers
+                    return NotRestored(RoundEnd.STAND_ASIDE) if leaves else NotRestored()
+                case Fail(reason):
+                    return _refused(StateLostError(reason))
+        return refusal
+
+    def _gather_inventories(self) -> list[RankInventory]:
+        context, folder = self._context, self._folder
+        own = self._store.inventory()._replace(
+            loaded=self._loaded[0],
+            saw_training=context.progress.saw_training(),
+            failures=context.retries.counts,
+        )
+        if folder:
+            own = own._replace(folder=str(folder.path), damaged=sorted(folder.damaged))
+            try:
+                own = own._replace(checkpoints=[] if self._round.rank else folder.checkpoints())
+            except OSError as error:
+                log.warning("cannot look for checkpoints: %s", error)
+        ranks = [RankInventory.load(each) for each in self._group.gather(own)]
+        if folder:
+            folder.damaged.update(name for each in ranks for name in each.damaged)
+        return ranks
+
+    def _check_folders(self, ranks: Sequence[RankInventory]) -> NotRestored | None:
+        """Refuse the ranks that do not see a mark in the folder. Equal paths prove nothing."""
+        paths, tokens = [each.folder for each in ranks], [each.token for each in ranks]
+        if not any(paths) or (all(paths) and all(tokens)):
+            return None
+        folder, me, marker = self._folder, self._round.rank, tokens.index(max(tokens))
+        if me == marker and folder:
+            with folder.probe() as probe:
+                self._group.gather(probe)
+                seen = self._group.gather(True)
+        else:
+            probe = self._group.gather(None)[marker]
+            same = bool(folder) == bool(paths[marker])
+            seen = self._group.gather(same and not (folder and probe and not folder.has(probe)))
+        if all(seen):
+            return None
+        if seen[me] and any(tokens):  # Before anybody has trained there is no telling who is right.
+            return NotRestored()
+        odd = seen.index(False) if seen[me] else me
+        return _refused(
+            ConfigError(
+                f"checkpoint_dir is not the same folder on all ranks: {self._name(marker)} has "
+                f"{paths[marker]}, and {self._name(odd)} has {paths[odd]}, which does not show the "
+                "same files; give every node one folder on a shared file system"
+            )
+        )
+
+    def _load_checkpoint(self, name: str) -> NotRestored | None:
+        """Make a checkpoint rank 0's snapshot. One of another model is refused on all ranks."""
+        store, failure = self._store, None
+        try:
+            if self._folder and self._round.rank == 0 and (loaded := self._folder.read(name)):
+                packed, streams = loaded
+                with store.loading(packed.layout, dict(enumerate(packed.blocks)), own=False):
+                    del loaded, packed
+                store.keep()
+                self._loaded = name, streams
+                self._note_shards(name)
+        except ConfigError as error:
+            failure = error
+        text = self._group.gather(failure and str(failure))[0]
+        return _refused(failure or ConfigError(text)) if text else None
+
+    def _look_for_holders(self, commits: int, *, again: bool) -> list[Holder] | None:
+        """The live nodes outside the round, until `join_timeout`. `None` if it has changed."""
+        context, round = self._context, self._round
+        if again and not context.holders_due:
+            context.holders_due = Deadline(context.config.join_timeout)
+            log.warning(
+                "%s lacks shards of commit %d that a node outside it may hold; waiting for that "
+                "node, for up to join_timeout",
+                round,
+                commits,
+            )
+        if again:
+            bridge.block(round.changed(Deadline(_LOOK_SECONDS)))
+        looks = round.rank == 0 and not (context.holders_due and context.holders_due.passed)
+        preempted = context.preemption.requested
+        found = context.holders.outside(round) if looks else []
+        answers = self._group.gather(None if preempted or round.state != "current" else found)
+        if preempted:
+            raise Preempted
+        return None if None in answers else [Holder(*each) for each in answers[0]]
+
+    def _restore(self, plan: Restore, ranks: Sequence[RankInventory]) -> NotRestored | None:
+        context, store, me = self._context, self._store, self._round.rank
+        context.retries.pool(plan.commits, [each.failures for each in ranks])
+        if me in plan.up_to_date:
+            store.roll_back()
+        if len(ranks) > 1 and (refusal := self._make_equal(plan)):
+            return refusal
+        self._note_shards(plan.shards_in)
+        store.shards.keep_only(store.inventory().shard_commit)
+        if ranks[plan.source].loaded:
+            streams = self._group.gather(self._loaded[1])[plan.source]
+            random = RandomState.load(streams[me]) if me < len(streams) and streams[me] else None
+        else:
+            random = store.random.get(plan.commits)
+        # At the start of the run, the seeds are the user's.
+        is_start = not any(each.token or each.loaded for each in ranks)
+        if random:
+            random.restore()
+        elif not (is_start and ranks[me].commits == plan.commits):
+            reseed(plan.commits, self._round.token, me)
+        for warning in plan.warnings:
+            log.warning("%s: %s", self._round.job, warning)
+        log.info("training from commit %d, with the state of rank %d", plan.commits, plan.source)
+        context.holders_due = None
+        return None
+
+    def _make_equal(self, plan: Restore) -> NotRestored | None:
+        """Give the source's live state to each rank whose own differs, and compare the results."""
+        group, me, source = self._group, self._round.rank, plan.source
+        known: Known = {}
+        live = self._registry.pack(self._registry.capture()[0]) if me in plan.up_to_date else None
+        sums = _checksums(live, known) if live else {}
+        digests = group.gather(checksum(sums) if live else None)
+        if not (stale := [r for r, digest in enumerate(digests) if digest != digests[source]]):
+            return None
+        self._transfer(plan, stale, live, known)
+        if me in stale:
+            sums = _checksums(self._registry.pack(self._registry.capture()[0]), None)
+        sums.pop(HEADER)
+        answers = group.gather(sums if me in (source, *stale) else None)
+        right = answers[source]
+        if differing := [name for name in sums | right if sums.get(name) != right.get(name)]:
+            return _refused(
+                ConfigError(
+                    f"{', '.join(f'state.{name}' for name in differing)} differs from that of "
+                    f"{self._name(source)} after the transfer, by its checksum, so this node does "
+                    "not train; check that load_state_dict restores all that state_dict gives, and "
+                    "that all nodes run the same code"
+                )
+            )
+        for rank in (wrong := [rank for rank in stale if answers[rank] != right]):
+            log.warning("%s has diverged: its checksum differs, so it leaves", self._name(rank))
+        if not wrong and me in stale:
+            self._store.keep()
+        return NotRestored() if wrong else None
+
+    def _transfer(self, plan: Restore, stale: list[int], live: Packed | None, known: Known) -> None:
+        """Send the source's blocks to the `stale` ranks, except those that they have."""
+        group, me, source = self._group, self._round.rank, plan.source
+        data = group.broadcast_bytes(live.layout.dump() if live and me == source else None, source)
+        layout = live.layout if live and me == source else Layout.load(data)
+        has: list[Sequence[int]] = [()] * group.world_size
+        if set(stale) & set(plan.up_to_date):
+            own = []
+            if live and live.layout.views_by_path() == layout.views_by_path():
+                own = [block_checksum(block, known) for block in live.blocks]
+            theirs = group.gather(own if me == source else None)[source]
+            has = group.gather([i for i, each in enumerate(own) if each == theirs[i]])
+        sets = {rank: set(has[rank]) for rank in stale}
+        targets = [tuple(r for r in stale if i not in sets[r]) for i in range(len(layout.sizes))]
+        blocks = live.blocks if live else []
+        if me not in stale:
+            return transfer(group, map(Move, [source] * len(blocks), targets, blocks))
+        same = {index: blocks[index] for index in has[me]}
+        with self._store.loading(layout, same, own=live is not None) as blocks:
+            return transfer(group, map(Move, [source] * len(blocks), targets, blocks))
+
+    def _note_shards(self, checkpoint: str) -> None:
+        """Have a set for the snapshot's shards, with the checkpoint to read them from, if any."""
+        if commit := self._store.inventory().shard_commit:
+            self._store.shards.sets.setdefault(commit, ShardSet(commit)).checkpoint = checkpoint
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} ({self._round.roster[rank].node_id!r})"
+
+
+def _refused(error: Exception) -> NotRestored:
+    return NotRestored(RoundEnd.INTERRUPTED, error)
+
+
+def _checksums(packed: Packed, known: Known | None) -> dict[str, str]:
+    return {name: checksum(value, known) for name, value in packed.tree().items()}

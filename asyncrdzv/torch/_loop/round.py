@@ -1,0 +1,242 @@
+"""One round: a process group, the recovery, and one call of `train`."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from asyncrdzv._rendezvous import BlockingMembership, handle_of
+from asyncrdzv._rendezvous.linger import wait_for_the_others
+from asyncrdzv._rendezvous.progress import turn_away
+from asyncrdzv._runtime import log
+from asyncrdzv._runtime.time import Deadline
+from asyncrdzv._training.commit import Vote, after_vote
+from asyncrdzv._training.inventory import PROTOCOL, foreign_ranks
+from asyncrdzv._training.lifecycle import RoundEnd
+from asyncrdzv.errors import ConfigError, RendezvousError
+from asyncrdzv.torch import _compat
+from asyncrdzv.torch._c10d.abort import abort_collectives
+from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._c10d.failures import classify
+from asyncrdzv.torch._c10d.group import find_route, hold_until_the_next_group, open_group
+from asyncrdzv.torch._c10d.hangs import hang_detector
+from asyncrdzv.torch._loop.attach import Attachments
+from asyncrdzv.torch._loop.context import RunContext
+from asyncrdzv.torch._loop.preemption import Preempted
+from asyncrdzv.torch._loop.restore import NotRestored, Recovery
+
+_BUG_SECONDS = 1.0
+#: How long a preempted rank waits for the others to get out of their last collective.
+_HURRY_SECONDS = 2.0
+_UPGRADE = (
+    "run one release on all nodes. To upgrade a job, stop it with SIGTERM so that it saves a "
+    "checkpoint, upgrade asyncrdzv everywhere, and start it again"
+)
+
+
+class RoundResult(NamedTuple):
+    """How a round has ended on this rank."""
+
+    end: RoundEnd
+    error: BaseException | None = None
+    #: Whether `train` was called, whether it returned, and what.
+    trained: bool = False
+    returned: bool = False
+    value: Any = None
+
+
+class _Unwind(BaseException):
+    """Ends `train` at a commit, past its `except Exception`. Its argument is the round's end."""
+
+
+class Round:
+    """This rank's part in one round."""
+
+    def __init__(self, membership: BlockingMembership, context: RunContext) -> None:
+        self._membership, self._round, self._context = membership, handle_of(membership), context
+        size = self._round.settings.nodes_per_host or 1
+        #: By registration: the number of each node's host.
+        self.hosts = {each.registration: r // size for r, each in enumerate(self._round.roster)}
+        #: Passes once there has been no commit for as long as a collective may wait.
+        self.next_commit = Deadline()
+        self._result = RoundResult(RoundEnd.NOT_STARTED)
+
+    def run(self, train: Callable[[], Any], grace: Callable[[], float]) -> RoundResult:
+        """`grace` gives the seconds for which the start of the group may go on after SIGTERM."""
+        self._context.registry.attached.clear()
+        self._context.retries.begin_round(self.hosts)
+        _compat.clear_dtensor_caches()
+        error: BaseException | None
+        try:
+            with contextlib.ExitStack() as stack:
+                end, error = self._in_a_group(train, grace, stack)
+        except Preempted as preempted:
+            end, error = RoundEnd.INTERRUPTED, preempted
+        except (Exception, SystemExit) as raised:
+            own = RoundEnd.ERROR if self._result.trained else RoundEnd.INTERRUPTED
+            end, error = RoundEnd.FAILED if classify(raised) else own, raised
+        return self._result._replace(end=end, error=error)
+
+    @hang_detector.scope("own work")
+    def attach(self, objects: Mapping[str, Any]) -> None:
+        self._attachments.attach(objects)
+
+    @hang_detector.scope("own work")
+    def commit(self) -> None:
+        context, group = self._context, self._group
+        store, writer, leaving = context.store, context.writer, context.preemption.requested
+        due = bool(writer and group.rank == 0 and writer.due and store.ready_to_pin())
+        own = Vote(self._membership.state != "current", leaving, due)
+        store.prepare(group)
+        votes = group.vote(own)
+        store.publish()
+        plan = after_vote(votes, self._round.settings)
+        self._note_commit(record=store.commits == 1 or plan.stop)
+        if plan.hand_on_to and (shards := store.inventory().shard_commit):
+            store.shards.hand_on(shards, plan.hand_on_to, group)
+        if plan.save:
+            self._save_together()
+        if plan.stop:
+            if context.config.on_stop:
+                context.config.on_stop()
+            context.stopped_at = store.commits
+        if plan.regroup:
+            raise _Unwind(plan.end(leaving))
+
+    def _in_a_group(
+        self, train: Callable[[], Any], grace: Callable[[], float], stack: contextlib.ExitStack
+    ) -> tuple[RoundEnd, Exception | None]:
+        context, round, config = self._context, self._round, self._context.config
+        context.holders.offer(round)
+        with context.preemption.interruptible(grace):
+            route = find_route(
+                round, config.backend, config.timeout, (PROTOCOL, context.store.token)
+            )
+            if route.protocols:
+                return self._refuse(route.protocols)
+            group = open_group(
+                self._membership, config.backend, config.timeout, route, abort_on_rejoin=True
+            )
+            self._group = Collectives(stack.enter_context(group), config.timeout)
+        hang_detector.enter("starting")
+        hang_detector.leave_out_after(config.hang_timeout)
+        with hang_detector.scope("own work"):
+            restored = Recovery(round, self._group, context).run()
+        if isinstance(restored, NotRestored):
+            self._leave_together()
+            return restored
+        self._attachments = Attachments(self._membership, self._group, context)
+        stack.enter_context(context.progress.training(round, context.store.commits))
+        return self._train(train, all_vote=restored)
+
+    def _train(
+        self, train: Callable[[], Any], *, all_vote: bool
+    ) -> tuple[RoundEnd, Exception | None]:
+        context = self._context
+        try:
+            with context.store.training(self._group, self._round.token, all_vote=all_vote):
+                self._save_before_another_try()
+                self._note_commit(record=True, is_new=False)
+                self._result = self._result._replace(trained=True)
+                value = train()
+        except _Unwind as unwind:
+            if self._leave_together() and not context.preemption.requested:
+                hold_until_the_next_group()
+            return unwind.args[0], None
+        except Exception as error:
+            if classify(error) or not (end := self._on_own_error(error)):
+                raise
+            abort_collectives()
+            return end, None if end is RoundEnd.FAILED else error
+        self._result = self._result._replace(returned=True, value=value)
+        hang_detector.enter("returned")
+        self._finish_together()
+        return RoundEnd.DONE, None
+
+    def _refuse(self, protocols: Sequence[tuple[int, int]]) -> tuple[RoundEnd, Exception | None]:
+        """Leave if this rank's protocol is not the job's, or else go on without those ranks."""
+        round, foreign = self._round, foreign_ranks(protocols)
+        if round.rank in foreign:
+            theirs = next(each for r, (each, _) in enumerate(protocols) if r not in foreign)
+            return RoundEnd.INTERRUPTED, ConfigError(
+                f"{round.job} trains with {'an older' if theirs < PROTOCOL else 'a newer'} "
+                f"asyncrdzv (training protocol {theirs}, and this node has {PROTOCOL}); {_UPGRADE}"
+            )
+        names = ", ".join(repr(round.roster[rank].node_id) for rank in foreign)
+        log.warning("%s refuses %s, of another training protocol; %s", round.job, names, _UPGRADE)
+        turn_away(round, [r for r in foreign if not protocols[r][0]])
+        return RoundEnd.NOT_STARTED, None
+
+    def _note_commit(self, *, record: bool, is_new: bool = True) -> None:
+        store = self._context.store
+        self.next_commit = Deadline(self._context.config.timeout.total_seconds())
+        self._context.holders.has_shards = bool(store.shards.sets)
+        blocks = store.large_blocks() if self._group.rank == 0 else {}
+        self._context.progress.note_commit(store.commits, blocks, record=record)
+        hang_detector.note_commit() if is_new else hang_detector.note_level()
+
+    def _save_together(self) -> None:
+        context = self._context
+        if context.writer:
+            context.writer.start(context.store.pin(self._group))
+            context.saved_at = context.store.commits
+
+    def _save_before_another_try(self) -> None:
+        """Save a commit whose next step may be what kills the ranks, while some are left."""
+        context, commits = self._context, self._context.store.commits
+        if context.retries.must_save and commits > 0:
+            log.warning(
+                "%d nodes have died or hung at commit %d, whose next step may kill whichever rank "
+                "takes it; %s",
+                context.retries.counts.deaths,
+                commits,
+                "saving that commit first" if context.writer else "no checkpoint_dir would save it",
+            )
+            if context.writer:
+                self._save_together()
+                context.writer.wait()
+                self._group.meet(None) if self._group.has_gloo else self._group.table()
+
+    def _on_own_error(self, error: Exception) -> RoundEnd | None:
+        """How an error out of `train` ends the round. `None` if a broken round may be its cause."""
+        if self._context.preemption.requested:  # That may have ended a process that `train` needs.
+            log.warning("train raised after SIGTERM, so this step is lost", exc_info=error)
+            return RoundEnd.FAILED
+        # Let the others reach the same bug, or they would take this exit for a crash and wait for
+        # a replacement. If one has died instead, this is the time in which the round breaks.
+        with contextlib.suppress(RendezvousError):
+            self._membership.barrier("asyncrdzv/bug", timeout=_BUG_SECONDS)
+            return RoundEnd.SHARED_ERROR
+        return None
+
+    def _leave_together(self) -> bool:
+        """Wait until all ranks are out of the last collective, which the first to rejoin aborts."""
+        timeout = self._context.config.timeout
+        with contextlib.suppress(RendezvousError, RuntimeError):
+            if self._can_meet_without_etcd():
+                self._group.meet(timeout)
+            else:
+                with self._context.preemption.interruptible(lambda: _HURRY_SECONDS):
+                    self._membership.barrier("asyncrdzv/regroup", timeout=timeout)
+            return True
+        return False
+
+    def _finish_together(self) -> None:
+        """Save the last commit, and wait for every rank, however long it takes to return."""
+        context, can_meet = self._context, self._can_meet_without_etcd()
+        if context.writer:
+            if can_meet:
+                self._group.meet(None)
+                self._save_together()
+            else:
+                context.writer.start(context.store.pin())
+            context.writer.wait()
+        if can_meet:
+            self._group.meet(None)
+        else:
+            wait_for_the_others(self._round)
+
+    def _can_meet_without_etcd(self) -> bool:
+        # `train` may have destroyed the group, as scripts for torchrun do at their end.
+        return self._group.has_gloo and dist.is_initialized()

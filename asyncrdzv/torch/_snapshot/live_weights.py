@@ -1,0 +1,215 @@
+"""The parameters and optimizer state that a snapshot shares, for `copy_weights=False`."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from asyncrdzv._runtime import log
+from asyncrdzv._training.commit import Vote
+from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._c10d.hangs import hang_detector
+from asyncrdzv.torch._checksum import block_checksum
+from asyncrdzv.torch._compat import collectives_begun, write_count
+from asyncrdzv.torch._state.details import Values, named_parameters
+from asyncrdzv.torch._state.registry import StateRegistry
+from asyncrdzv.torch._tensors.packing import has_plain_memory, memory_of
+from asyncrdzv.torch._tensors.tree import is_tensor, leaves
+
+_RULE = (
+    "With copy_weights=False, follow each optimizer.step() with state.commit(), make no collective "
+    "between the two, and change parameters and optimizer state only there. Or leave copy_weights "
+    "True."
+)
+#: Up to this commit, every byte of the parameters is checked in each step.
+_THOROUGH_COMMITS = 2
+_SAMPLED_BYTES = 64
+
+
+class LiveWeights:
+    """Keeps the live weights equal to the last commit's, if they are `shared` with its snapshot.
+
+    They change only from an `optimizer.step()` to the commit after it. The ranks vote to begin
+    that stretch, and nothing in it depends on a peer, so a rank that begins it gets through. If
+    one does not after all, the snapshot is `spoilt`. Unless they are `shared`, this does nothing.
+    """
+
+    def __init__(self, registry: StateRegistry, *, shared: bool) -> None:
+        self._registry, self.shared = registry, shared
+        self.spoilt = False
+        self._addresses: set[int] = set()
+        self._pins: list[threading.Event] = []
+        self._guard = MutationGuard({})
+        #: While `train` runs: its group, and whether all ranks there vote before a step.
+        self._round: tuple[Collectives, bool] | None = None
+        self._hooks: dict[Optimizer, torch.utils.hooks.RemovableHandle] = {}
+        #: The optimizers that have stepped since the commit, and the collectives begun by then.
+        self._stepped: list[Optimizer] = []
+        self._collectives: dict[str, int] = {}
+
+    @property
+    def have_stepped(self) -> bool:
+        return bool(self._stepped)
+
+    def addresses(self) -> set[int]:
+        """Those of the live tensors that the next snapshot will share."""
+        return {tensor.data_ptr() for tensor in self._tensors().values()}
+
+    def has(self, block: torch.Tensor) -> bool:
+        """Whether the present snapshot shares this memory with a live tensor."""
+        return block.data_ptr() in self._addresses
+
+    @contextlib.contextmanager
+    def guarded(self, group: Collectives, *, all_vote: bool) -> Iterator[None]:
+        self._round = group, all_vote
+        self._watch(self._tensors(), thorough=True)
+        try:
+            yield
+            if self._stepped:
+                raise ConfigError(f"train returned after a step that it had not committed. {_RULE}")
+        finally:
+            while self._hooks:
+                self._hooks.popitem()[1].remove()
+            self.spoilt |= bool(self._stepped or self._guard.changed())
+            if self.spoilt:
+                log.warning(
+                    "this rank's weights have changed since commit %d, of which it has no copy, so "
+                    "it cannot save that commit or go back to it",
+                    self._registry.commits,
+                )
+            self._guard.counts_writes = False  # A rollback counts as a write, but changes nothing.
+            self._guard, self._stepped, self._round = MutationGuard({}), [], None
+
+    def check(self) -> None:
+        """Raise if the loop has broken a rule since the last commit."""
+        if self._stepped and collectives_begun() != self._collectives:
+            raise ConfigError(
+                "there was a collective between optimizer.step() and state.commit(), whose failure "
+                f"would lose the state. {_RULE}"
+            )
+        if not self._stepped and (name := self._guard.changed()):
+            self.spoilt = True
+            raise ConfigError(
+                f"state.{name} has changed since the commit, and not by an optimizer of the state. "
+                f"{_RULE}"
+            )
+
+    def note_commit(self, commits: int) -> None:
+        tensors = self._tensors()
+        self._addresses = {tensor.data_ptr() for tensor in tensors.values()}
+        self._stepped, self.spoilt = [], False
+        if self._round:
+            self._watch(tensors, thorough=commits <= _THOROUGH_COMMITS)
+
+    def pin(self, released: threading.Event) -> "MutationGuard":
+        """Let no step change the weights until `released` is set."""
+        self._pins = [*(pin for pin in self._pins if not pin.is_set()), released]
+        return self._guard
+
+    def wait_for_pins(self) -> None:
+        for pin in self._pins:
+            pin.wait()
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return _weights(self._registry.values) if self.shared else {}
+
+    def _watch(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool) -> None:
+        self._guard.counts_writes = False
+        self._guard = MutationGuard(tensors, thorough=thorough)
+        for each in self._registry.values.values() if self.shared else ():
+            if isinstance(each, Optimizer) and each not in self._hooks:
+                self._hooks[each] = each.register_step_pre_hook(self._before_step)
+
+    @hang_detector.scope("own work")
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._stepped and self._round:
+            self.wait_for_pins()
+            self.check()
+            group, all_vote = self._round
+            if all_vote:
+                group.vote(Vote(stepping=True))
+            else:  # The others would not come. A step that only this rank takes is a sound one too.
+                group.check_sound()
+            self._collectives = collectives_begun()
+        self._stepped.append(optimizer)
+        # A subclass that calls its parent's `step` comes here twice, which is no second step.
+        if self._stepped.count(optimizer) > len(type(optimizer).__mro__) - 2:
+            raise ConfigError(f"an optimizer stepped again without a commit. {_RULE}")
+
+
+class MutationGuard:
+    """Shows whether any of some tensors has been written to, without a copy of them.
+
+    torch counts the writes to a tensor, but not those through `.data`. So a few bytes from all over
+    each are kept too. A thorough guard has each parameter's checksum, which also forgives a write
+    that changes nothing, such as DDP's first broadcast.
+    """
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool = False) -> None:
+        self.counts_writes = True
+        self._tensors = tensors
+        self._memory = {name: memory_of(tensor) for name, tensor in tensors.items()}
+        self._writes = {name: write_count(tensor) for name, tensor in tensors.items()}
+        self._samples = self._sample()
+        self._checksums = {
+            name: block_checksum(self._memory[name])
+            for name, tensor in tensors.items()
+            if thorough and isinstance(tensor, nn.Parameter)
+        }
+        self._changed: str | None = None
+
+    def changed(self) -> str | None:
+        """The name of a tensor that has changed. Once there is one, it stays."""
+        if name := self._changed or self._look():
+            self._changed = name
+        return name
+
+    def _look(self) -> str | None:
+        for name, tensor in self._tensors.items():
+            if name in self._checksums:
+                if block_checksum(self._memory[name]) != self._checksums[name]:
+                    return name
+            elif self.counts_writes and write_count(tensor) != self._writes[name]:
+                return name
+        for device, now in self._sample().items():
+            if not torch.equal(now, self._samples[device]):
+                first = int((now != self._samples[device]).nonzero()[0])
+                for name, sample in self._picks(device).items():
+                    if (first := first - sample.numel()) < 0:
+                        return name
+        return None
+
+    def _sample(self) -> dict[torch.device, torch.Tensor]:
+        devices = {block.device for block in self._memory.values()}
+        return {device: torch.cat([*self._picks(device).values()]) for device in devices}
+
+    def _picks(self, device: torch.device) -> dict[str, torch.Tensor]:
+        # An odd step meets the low bytes of numbers as well as the high ones.
+        return {
+            name: block[:: block.numel() // _SAMPLED_BYTES | 1]
+            for name, block in self._memory.items()
+            if block.device == device
+        }
+
+
+def _weights(values: Values) -> dict[str, torch.Tensor]:
+    """Parameters and optimizer state, except what a forward pass is meant to change."""
+    found = named_parameters(values)
+    renormed = set()
+    for name, value in values.items():
+        if isinstance(value, Optimizer):
+            for path, leaf in leaves(value.state_dict().get("state"), (name, "state")):
+                found[".".join(map(str, path))] = leaf
+        elif isinstance(value, nn.Module):
+            for module in value.modules():
+                if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm:
+                    renormed.add(id(module.weight))
+    return {
+        name: each
+        for name, each in found.items()
+        if is_tensor(each) and has_plain_memory(each) and id(each) not in renormed
+    }

@@ -1,0 +1,81 @@
+"""Moving tensors between ranks. Whole snapshots, replicas and pieces of shards all go this way."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from asyncrdzv.torch._c10d.collectives import Collectives
+
+# From this size on a tensor travels by itself, which saves copying it.
+_LARGE_BYTES = 2**18
+# About so much is under way on each route. It may need that much memory on the group's device.
+_BATCH_BYTES = 2**26
+
+#: Tensors that travel as one.
+_Message = list[torch.Tensor]
+
+
+class Move(NamedTuple):
+    """`source` sends its `tensor`, and each of the `targets` receives into its own."""
+
+    source: int
+    targets: tuple[int, ...]
+    tensor: torch.Tensor
+
+
+def transfer(collectives: Collectives, moves: Iterable[Move], *, over_gloo: bool = False) -> None:
+    """Carry out the moves that involve this rank, which all list in the same order.
+
+    They go over the group's own device, and must then have one source, unless it is `over_gloo`.
+    """
+    me, device = collectives.rank, "cpu" if over_gloo else collectives.device
+    routes: dict[tuple[int, tuple[int, ...]], list[torch.Tensor]] = {}
+    for source, targets, tensor in moves:
+        if targets and tensor.numel() and (me == source or me in targets):
+            routes.setdefault((source, targets), []).append(tensor)
+    for batches in itertools.zip_longest(*map(_batches, routes.values()), fillvalue=[]):
+        outgoing, incoming, arriving = [], [], []
+        for (source, targets), messages in zip(routes, batches, strict=True):
+            for message in messages:
+                wire = _on_the_wire(message, device, sending=source == me)
+                if not over_gloo and len(targets) == collectives.world_size - 1:
+                    collectives.broadcast(wire, source)
+                elif source == me:
+                    outgoing += [(target, wire) for target in targets]
+                else:
+                    incoming.append((source, wire))
+                if source != me and wire.data_ptr() != message[0].data_ptr():
+                    arriving.append((message, wire))
+        collectives.exchange(outgoing, incoming)
+        for message, wire in arriving:
+            for tensor, part in zip(message, wire.split([t.nbytes for t in message]), strict=True):
+                aligned = part.clone() if part.storage_offset() % tensor.itemsize else part
+                tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
+    if not over_gloo:
+        collectives.confirm()
+
+
+def _batches(tensors: list[torch.Tensor]) -> Iterator[list[_Message]]:
+    ends = itertools.accumulate((tensor.nbytes for tensor in tensors), initial=0)
+    numbered = zip(ends, tensors, strict=False)
+    for _, group in itertools.groupby(numbered, lambda each: each[0] // _BATCH_BYTES):
+        batch = [tensor for _, tensor in group]
+        small = [tensor for tensor in batch if tensor.nbytes < _LARGE_BYTES]
+        yield [[each] for each in batch if each.nbytes >= _LARGE_BYTES] + [small] * bool(small)
+
+
+def _on_the_wire(message: _Message, device: str, *, sending: bool) -> torch.Tensor:
+    """The bytes of a message on `device`: the tensor's own memory if that will do."""
+    first = message[0]
+    if len(message) == 1 and first.is_contiguous() and first.device.type == device:
+        return _as_bytes(first)
+    if sending:
+        return torch.cat([_as_bytes(tensor.contiguous()).to(device) for tensor in message])
+    return torch.empty(sum(each.nbytes for each in message), dtype=torch.uint8, device=device)
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's own memory. One of a single element may have any stride."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)

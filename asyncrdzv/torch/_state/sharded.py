@@ -1,0 +1,111 @@
+"""Sharded tensors: the stubs that stand for them in a snapshot, and the kinds that are refused."""
+
+import json
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch.optim import Optimizer
+
+from asyncrdzv._training.shards import Box
+from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._compat import local_chunk
+from asyncrdzv.torch._tensors.tree import Path, is_dtensor, leaves, map_with_paths
+
+#: By key: the region of a sharded tensor that this rank wants, and the memory for it.
+Targets = dict[str, tuple[Box, torch.Tensor]]
+
+#: In a commit's tree, this text and some JSON stand for a sharded tensor.
+_STUB = "\0asyncrdzv shards "
+#: Classes whose state differs between ranks, though none of its tensors says so.
+_OTHERWISE_SHARDED = ("FullyShardedDataParallel", "ZeroRedundancyOptimizer", "ShardedTensor")
+
+
+class Stub(NamedTuple):
+    """All of a sharded tensor but its values. It is the same on every rank, at any world size."""
+
+    path: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path)
+
+    def dump(self) -> str:
+        return _STUB + json.dumps([self.path, self.shape, dtype_name(self.dtype)])
+
+    @classmethod
+    def at(cls, leaf: object) -> Self | None:
+        if not (type(leaf) is str and leaf.startswith(_STUB)):
+            return None
+        path, shape, dtype = json.loads(leaf.removeprefix(_STUB))
+        return cls(tuple(path), tuple(shape), dtype_named(dtype))
+
+
+def box_of(tensor: torch.Tensor) -> Box:
+    """This rank's region, which is all of a tensor that is not sharded."""
+    if not is_dtensor(tensor):
+        return Box((0,) * tensor.dim(), tuple(tensor.shape))
+    chunk = local_chunk(tensor)
+    return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+
+
+def take_out_shards(name: str, tree: Any) -> tuple[Any, dict[str, Any]]:
+    """`tree` with a stub for each sharded tensor, and those tensors by their stubs' keys."""
+    tensors = {}
+
+    def take_out(path: Path, leaf: Any) -> Any:
+        if not is_dtensor(leaf):
+            return leaf
+        _check_placements(path, leaf)
+        stub = Stub(tuple(map(str, path)), tuple(leaf.shape), leaf.dtype)
+        tensors[stub.key] = leaf
+        return stub.dump()
+
+    return map_with_paths(tree, take_out, (name,)), tensors
+
+
+def has_stubs(tree: Any) -> bool:
+    return any(Stub.at(leaf) for _, leaf in leaves(tree))
+
+
+def refuse_other_sharding(name: str, value: object) -> None:
+    for part in value.modules() if isinstance(value, torch.nn.Module) else [value]:
+        for kind in type(part).__mro__:
+            if kind.__name__ in _OTHERWISE_SHARDED:
+                raise ConfigError(
+                    f"state.{name} is sharded by {kind.__name__}, which asyncrdzv cannot reshard; "
+                    "use fully_shard and state.attach, or keep it out of the state"
+                )
+
+
+def check_optimizer(name: str, optimizer: Optimizer) -> None:
+    """Refuse optimizer state that is sharded unlike its parameter."""
+    for parameter, state in optimizer.state.items():
+        for path, leaf in leaves(state):
+            like = is_dtensor(leaf) and is_dtensor(parameter) and leaf.shape == parameter.shape
+            if is_dtensor(leaf) and not (like and leaf.placements == parameter.placements):  # type: ignore[attr-defined]
+                raise ConfigError(
+                    f"state.{name}, a {type(optimizer).__name__}, shards its {path[0]} unlike the "
+                    "parameter, which asyncrdzv cannot reshard; use an optimizer such as AdamW"
+                )
+
+
+def _check_placements(path: Path, tensor: Any) -> None:
+    for placement in tensor.placements:
+        if type(placement).__name__ not in ("Shard", "Replicate"):
+            raise ConfigError(
+                f"state.{'.'.join(map(str, path))} is sharded as {type(placement).__name__}, which "
+                "asyncrdzv cannot reshard; it covers the Shard and Replicate of FSDP2 and HSDP"
+            )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ConfigError(f"this torch has no dtype {name!r}; use one torch on all nodes")
+    return dtype

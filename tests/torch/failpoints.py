@@ -1,0 +1,30 @@
+"""Named places inside `run_elastic` at which a node's process can run a fault of the test's."""
+
+import itertools
+
+from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._checkpoint import format as checkpoint_format
+from asyncrdzv.torch._loop import round
+from asyncrdzv.torch._snapshot.store import SnapshotStore
+
+PLACES = {
+    "connect": (round, "find_route"),
+    "broadcast": (Collectives, "broadcast"),
+    "exchange": (Collectives, "exchange"),
+    "vote": (Collectives, "vote"),
+    "publish": (SnapshotStore, "publish"),
+    "write checkpoint": (checkpoint_format, "write"),
+}
+
+
+def before(place, fault, *, skip=0, when=lambda *args: True):
+    """Call `fault` at `place` whenever `when` holds for its arguments, but the first few times."""
+    owner, name = PLACES[place]
+    real, hits = getattr(owner, name), itertools.count()
+
+    def with_fault(*args):
+        if when(*args) and next(hits) >= skip:
+            fault()
+        return real(*args)
+
+    setattr(owner, name, with_fault)
