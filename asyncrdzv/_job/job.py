@@ -137,6 +137,7 @@ class Job(Facade[JobHandle]):
         low = None if min_nodes is None else checked_count("min_nodes", min_nodes)
         high = None if max_nodes is None else checked_count("max_nodes", max_nodes)
         if self._workers_ended:
+            self._check_workers_run()
             await self._call(operations.until_live(self._handle, self._timeout))
         await bridge.call(operations.resize(self._handle, low, high, Deadline(self._timeout)))
 
@@ -167,10 +168,15 @@ class Job(Facade[JobHandle]):
         await bridge.call(operations.reset(self._handle, bool(force), Deadline(self._timeout)))
 
     async def _ask(self, request: Request) -> Answer:
+        self._check_workers_run()
         launched = bool(self._workers_ended)
         return await self._call(
             requests.ask(self._handle, request, self._timeout, across_runs=launched)
         )
+
+    def _check_workers_run(self) -> None:
+        if self._workers_ended and self._workers_ended.is_set():
+            raise JobFinishedError(f"the workers of {self._handle} have ended")
 
     async def _call(self, work: Work[T]) -> T:
         """Run work that waits for the job's nodes, for as long as any can come."""
@@ -183,7 +189,7 @@ class Job(Facade[JobHandle]):
                 (await asyncio.wait([waiting], timeout=_TRAILING_SECONDS))[0] or outcome.done()
             ):
                 if gone:
-                    raise JobFinishedError(f"the workers of {self._handle} have ended")
+                    self._check_workers_run()
                 gone = ended.is_set()
             return await waiting
         finally:

@@ -2,12 +2,16 @@
 
 import asyncio
 import inspect
+import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
 import cloudpickle
 
@@ -19,6 +23,15 @@ FOLDER = "ASYNCRDZV_LAUNCH_FOLDER"
 FUNCTION_FILE = "function"
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names in code, which cloudpickle drops, and which tracebacks need."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def pack(function: Callable[[], object]) -> bytes:
     """The function, the path to the modules that it names, and the source of a notebook's cells."""
     cells = {
@@ -26,13 +39,16 @@ def pack(function: Callable[[], object]) -> bytes:
         for name, entry in linecache.cache.copy().items()
         if len(entry) == 4 and entry[1] is None  # It has no file, and so no time.
     }
+    packed = io.BytesIO()
+    pickle.dump((sys.path, cells), packed)
     try:
-        return pickle.dumps((sys.path, cells)) + bytes(cloudpickle.dumps(function))
+        _Pickler(packed).dump(function)
     except Exception as error:
         raise ConfigError(
             f"cannot send {function!r} to the workers: {error}. It takes along the variables that "
             "it uses, so make a Rendezvous, a lock or an open file inside it"
         ) from error
+    return packed.getvalue()
 
 
 def read_result(folder: Path) -> bytes | None:
@@ -57,7 +73,7 @@ def _main() -> None:
     if rank == 0:
         partial = folder / f"partial-{local_rank}"
         with partial.open("wb") as output:
-            cloudpickle.dump(result, output)
+            _Pickler(output).dump(result)
         partial.replace(folder / f"result-{token}")
 
 

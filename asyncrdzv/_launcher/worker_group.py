@@ -77,7 +77,7 @@ class StandbyPool:
             if predecessor:  # The whole job waits for that one, which may still be importing.
                 await predecessor.ready.wait()
                 await anyio.sleep(_HEAD_START)
-            while True:
+            while not scope.cancel_called:  # A sleep that has just ended does not notice that.
                 began, child = anyio.current_time(), self._waiting().child
                 await child.ended.wait()
                 await wait_for_own_signal(child.poll(), _STOPPING_SECONDS)

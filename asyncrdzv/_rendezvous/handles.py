@@ -121,8 +121,8 @@ class RoundHandle:
         self.master, self.own_master = round.record.master, round.me.master
         #: The round's store. It keeps the node alive.
         self.store = StoreHandle(Session(round), node.config.store_timeout, f"of {round}", node)
-        #: How many process groups have been made in this round.
-        self.groups_made = 0
+        #: How many default groups, and how many async ones, have been made in this round.
+        self.groups_made = self.async_groups_made = 0
 
     def __str__(self) -> str:
         return str(self._round)

@@ -72,7 +72,7 @@ class Bridge:
             return await work
         if self._caller.blocks:
             return self.block(work)
-        return await _interruptible(asyncio.wrap_future(self.submit(work)))
+        return await interruptible(asyncio.wrap_future(self.submit(work)))
 
     def block(self, work: Work[T]) -> T:
         """Block this thread until `work` ends. An interrupt cancels it."""
@@ -169,10 +169,10 @@ class Bridge:
                 self._loop.call_soon_threadsafe(task.cancel)
 
 
-def _interruptible(future: asyncio.Future[T]) -> asyncio.Future[T]:
+def interruptible(future: asyncio.Future[T]) -> asyncio.Future[T]:
     """A notebook's kernel acts on an interrupt only when its loop wakes for some other reason."""
     if "ipykernel" in sys.modules and not future.done():
-        future.get_loop().call_later(0.2, _interruptible, future)
+        future.get_loop().call_later(0.2, interruptible, future)
     return future
 
 

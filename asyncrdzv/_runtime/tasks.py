@@ -22,6 +22,20 @@ def log_failure(error: BaseException) -> None:
     log.error("a background task has failed; please report this as a bug", exc_info=error)
 
 
+async def outlast_cancellation(future: asyncio.Future[T]) -> T:
+    """Await work that cannot be interrupted. A cancellation is raised once that has ended."""
+    cancellation = None
+    with anyio.CancelScope(shield=True):
+        while not future.done():
+            try:
+                await asyncio.wait([future])
+            except asyncio.CancelledError as error:
+                cancellation = error
+    if cancellation:
+        raise cancellation from future.exception()
+    return future.result()
+
+
 class Task:
     """One coroutine of a `Tasks`. If it is cancelled before its first step, it takes none.
 

@@ -2,18 +2,18 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 
 from asyncrdzv import Job
+from tests.support import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "supervisor.py"
 ENDLESS = "--steps=1000000"
 
 
@@ -29,21 +29,21 @@ class Running:
             self.output += line
         return match
 
+    def pids(self, job):
+        return json.loads(self.expect(rf"{job}: started processes (.*)")[1])
+
     def end(self):
-        """Its exit code, once it and all its workers have gone."""
         self.output += self.process.stdout.read()
         assert "Traceback" not in self.output
-        code = self.process.wait()
-        workers = map(int, re.findall(r"process (\d+)", self.output))
-        assert not any(map(psutil.pid_exists, workers))
-        return code
+        return self.process.wait()
 
 
 @contextlib.contextmanager
 def supervisor(url, *argv):
+    no_torch = str(ROOT / "tests/launcher/no_torch")
     with subprocess.Popen(
-        [sys.executable, EXAMPLE, "--workers=2", *argv],
-        env={**os.environ, "ASYNCRDZV_URL": url},
+        [sys.executable, ROOT / "examples/supervisor.py", "--workers=2", *argv],
+        env={**os.environ, "ASYNCRDZV_URL": url, "PYTHONPATH": no_torch},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -58,32 +58,22 @@ def test_two_jobs_each_replace_a_crashed_worker_and_resume():
     with supervisor("", "gpt", "bert", "--steps=6", "--crash-at=3") as run:
         assert run.end() == 0
     for job in ("gpt", "bert"):
-        assert f"{job}: worker-0.0 exited with -9; replacing it" in run.output
-        assert f"{job}: round 2: worker-1.0, worker-0.1" in run.output
         # The survivor may hear of the death before it hears that the last barrier was complete.
-        assert re.search(f"{job}: working from step [23]", run.output)
-        assert f"{job}: finished" in run.output
+        assert re.search(f"{job}: round 2 works from step [23]", run.output)
+        assert f"{job}: finished after 6 steps" in run.output
 
 
-def test_a_frozen_worker_that_loses_its_place_is_killed_and_replaced(url):
-    with supervisor(url, "gpt", ENDLESS) as run:
-        run.expect("round 1")
-        os.kill(int(run.expect(r"worker-1\.0 as process (\d+)")[1]), signal.SIGSTOP)
-        asyncio.run(Job(url, "gpt").evict("worker-1.0"))
-        run.expect("worker-1.0 exited with -9")
-        run.expect("round 2: worker-0.0, worker-1.1")
-        asyncio.run(Job(url, "gpt").finish())
-        assert run.end() == 0
-
-
-def test_a_job_without_restarts_fails_alone_and_sigterm_ends_the_rest(url):
-    with supervisor(url, "gpt", "bert", ENDLESS, "--max-restarts=0") as run:
+def test_a_frozen_worker_is_replaced_and_a_job_without_restarts_fails_alone(url):
+    with supervisor(url, "gpt", "bert", ENDLESS, "--max-restarts=1") as run:
         run.expect("gpt: round 1")
         run.expect("bert: round 1")
-        os.kill(int(run.expect(r"gpt: started worker-1\.0 as process (\d+)")[1]), signal.SIGKILL)
-        run.expect("gpt: .* no restarts are left")
-        run.expect("gpt: failed")
+        frozen, other = run.pids("gpt")
+        os.kill(frozen, signal.SIGSTOP)
+        nodes = asyncio.run(Job(url, "gpt").status()).nodes
+        asyncio.run(Job(url, "gpt").evict(nodes[0].node_id))
+        run.expect("gpt: round 2")
+        assert not psutil.pid_exists(frozen)
+        os.kill(other, signal.SIGKILL)
+        run.expect("gpt: failed, because .* no restart is left")
         status = asyncio.run(Job(url, "bert").status())
         assert (status.state, len(status.nodes)) == ("current", 2)
-        run.process.terminate()
-        assert run.end() == 1

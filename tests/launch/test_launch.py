@@ -42,9 +42,10 @@ def regrouping():
     return main
 
 
-async def round_of(run, *names):
+async def round_of(run, *names, after=0):
     def holds(status):
-        return status.state == "current" and sorted(ids(status.nodes)) == list(names)
+        is_new = status.state == "current" and status.fencing_token > after
+        return is_new and not status.gone and sorted(ids(status.nodes)) == list(names)
 
     return await status_when(run.url, holds, run.job.run_id)
 
@@ -85,11 +86,10 @@ async def test_a_function_runs_on_a_private_etcd_and_leaves_nothing(new_children
 async def test_workers_are_replaced_added_and_removed(url, new_children):
     async with launch(regrouping(), nodes=1, url=url, node_id="w", last_call=600) as run:
         await run.resize(2)  # Before any has joined.
-        await round_of(run, "w-0", "w-1")
+        token = (await round_of(run, "w-0", "w-1")).fencing_token
         for pid in (victims := run.pids):  # The new run gets the new size too.
             os.kill(pid, signal.SIGKILL)
-        await status_when(url, lambda status: status.state != "current", run.job.run_id)
-        await round_of(run, "w-0", "w-1")
+        await round_of(run, "w-0", "w-1", after=token)
         assert not set(run.pids) & set(victims)
         await run.resize(3)
         assert (await round_of(run, "w-0", "w-1", "w-2")).max_nodes == 3
@@ -124,7 +124,7 @@ async def test_the_first_failure_is_raised_once_no_restart_is_left(url, new_chil
         raise KeyError(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}")
 
     run = await launch(main, nodes=2, url=url, max_restarts=1)
-    with pytest.raises(WorkerFailedError, match=r"(?s)in main\n.*KeyError: 'attempt 0'"):
+    with pytest.raises(WorkerFailedError, match=r"(?s)raise KeyError.*KeyError: 'attempt 0'"):
         await run.wait()
     assert not new_children()
 
