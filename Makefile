@@ -22,9 +22,10 @@ TESTS_WITHOUT_TORCH = tests/cli tests/etcd tests/faults tests/job tests/local te
 QUICK_TESTS = tests/cli tests/job tests/protocol tests/rendezvous tests/runtime tests/store \
 	tests/training tests/compatibility/test_surface.py tests/compatibility/test_shared_job.py \
 	tests/torch/data tests/torch/state/test_state.py tests/torch/torchrun/test_conf.py
+CLUSTER_PACKAGES = iproute2 munge nftables openssl slurm-client slurmctld slurmd
 
 .PHONY: test check setup lint docs demo bench soak
-.PHONY: test-all test-slow test-oldest test-oldest-quick test-torch test-torch-versions
+.PHONY: test-all test-clusters test-slow test-oldest test-oldest-quick test-torch test-torch-versions
 
 # Side by side, since installing and linting use only one core each.
 test:
@@ -82,6 +83,14 @@ bench: setup $(VENV)/torchft
 
 soak: setup
 	$(BIN)/python -m tests.faults.soak $(FLAGS)
+
+test-clusters: setup $(VENV)/kubernetes/bin/kubectl
+	dpkg -s $(CLUSTER_PACKAGES) > /dev/null || \
+		{ apt-get update && apt-get install -y --no-install-recommends $(CLUSTER_PACKAGES); }
+	TEST_CLUSTERS=1 $(BIN)/python -m pytest -q -n 2 --timeout 900 tests/clusters
+
+$(VENV)/kubernetes/bin/kubectl: | setup
+	$(BIN)/python -m tests.clusters.kubernetes_lab
 
 test-oldest: $(OLDEST_VENV)/installed
 	$(OLDEST_VENV)/bin/$(RUN_PYTEST) $(TESTS_WITHOUT_TORCH)

@@ -29,18 +29,27 @@ def test_the_scripts_own_arguments_are_left_alone():
     assert (parsed.nnodes, parsed.nproc_per_node, parsed.arguments) == ((2, 4), "gpu", theirs)
 
 
-@pytest.mark.parametrize("page", ["launcher.md", "clusters.md"])
-def test_the_manuals_commands_are_understood(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("page", "count"),
+    [
+        ("README.md", 3),
+        ("docs/launcher.md", 3),
+        ("docs/clusters.md", 3),
+        ("examples/kubernetes/job.yaml", 1),
+    ],
+)
+def test_the_manuals_commands_are_understood(page, count, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "train.py").touch()
-    text = (ROOT / "docs" / page).read_text().replace("\\\n", "")
+    text = (ROOT / page).read_text().replace("\\\n", "")
     commands = re.findall(r"(?m)^(?:srun .*)?asyncrdzv run (.*)", text)
     commands += (each.replace("- ", "") for each in re.findall(r"(?s)- run\n(.*?)env:", text))
+    for script in ("train.py", "loop.py"):
+        (tmp_path / script).touch()
 
-    assert len(commands) == 3
+    assert len(commands) == count
     for command in commands:
-        parsed = options(*shlex.split(command))
-        assert parsed.script == "train.py"
+        parsed = options(*shlex.split(command.replace("$SLURMD_NODENAME", "node1")))
+        assert parsed.script in ("train.py", "loop.py")
         read_conf(parsed.endpoint, parsed.conf)
 
 
