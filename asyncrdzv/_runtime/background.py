@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import anyio
@@ -24,12 +24,39 @@ T = TypeVar("T")
 _EXIT_SECONDS = 2.0
 
 
+class ThreadSignal:
+    """Stands in for a signal on a thread other than the main one, which can get none.
+
+    Its handler runs on that thread, when that next waits for the bridge or while it does.
+    """
+
+    def __init__(self, handler: Callable[[], None]) -> None:
+        self._handler = handler
+        self._sent = False
+        self._wake = threading.Event()
+
+    def send(self) -> None:
+        """From any thread."""
+        self._sent = True
+        self._wake.set()
+
+    def handle_until(self, outcome: concurrent.futures.Future[Any]) -> None:
+        outcome.add_done_callback(lambda _: self._wake.set())
+        while not outcome.done():
+            self._wake.wait()
+            self._wake.clear()
+            if self._sent:
+                self._sent = False
+                self._handler()
+
+
 class _Caller(threading.local):
     """What is known of the thread that calls the bridge."""
 
     is_the_loop = False
     #: It is inside a blocking twin, where `call` has no event loop to wait in.
     blocks = False
+    signal: ThreadSignal | None = None
 
 
 class Bridge:
@@ -78,12 +105,23 @@ class Bridge:
         """Block this thread until `work` ends. An interrupt cancels it."""
         outcome = self.submit(work)
         try:
+            if self._caller.signal:
+                self._caller.signal.handle_until(outcome)
             return outcome.result()
         except concurrent.futures.CancelledError:
             raise SystemExit from None  # Only a daemon thread still waits when the loop ends.
         finally:
             outcome.cancel()
             del outcome  # An error's traceback holds this frame, which must not hold the error.
+
+    @contextlib.contextmanager
+    def receiving(self, signal: ThreadSignal) -> Iterator[None]:
+        """Let `signal` interrupt this thread's calls of `block`."""
+        before, self._caller.signal = self._caller.signal, signal
+        try:
+            yield
+        finally:
+            self._caller.signal = before
 
     def drive(self, steps: Work[T]) -> T:
         """Run a coroutine that awaits nothing but `call` on this thread, with no event loop."""
