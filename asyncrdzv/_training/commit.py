@@ -18,12 +18,14 @@ class Vote(NamedTuple):
     checkpoint_due: int = False
     #: This is no commit's vote, but the one before an optimizer's step.
     stepping: int = False
+    #: It has heard of a resize or has an operator's request, which a gather will then share.
+    news: int = False
 
 
 class CommitPlan(NamedTuple):
     """What every rank does once a commit is published, in this order."""
 
-    #: The ranks that must have all shards between them. Empty if no rank leaves, or all do.
+    #: The ranks that must have all shards between them. Empty if all keep their places, or none.
     hand_on_to: list[int]
     save: bool
     #: Too few ranks stay to form a round, so `on_stop` is called.
@@ -55,10 +57,13 @@ def after_vote(votes: Sequence[Vote], settings: Settings) -> CommitPlan:
     broken_hosts = {rank // size for rank, vote in enumerate(votes) if vote.leaving}
     going_on = [rank for rank in staying if rank // size not in broken_hosts]
     stop = bool(broken_hosts) and settings.usable(len(going_on)) < settings.min_nodes
+    regroup = bool(broken_hosts) or any(vote.changed for vote in votes)
+    # Beyond a maximum that was lowered, the highest ranks become spares.
+    keeping_places = going_on[: settings.max_nodes] or staying
     return CommitPlan(
-        hand_on_to=(going_on or staying) if broken_hosts else [],
+        hand_on_to=keeping_places if regroup and len(keeping_places) < len(votes) else [],
         save=stop or any(vote.checkpoint_due for vote in votes),
         stop=stop,
-        regroup=bool(broken_hosts) or any(vote.changed for vote in votes),
+        regroup=regroup,
         all_leave=not staying,
     )

@@ -157,6 +157,8 @@ class ElasticTrainer(Trainer):
                 backend="gloo" if self._devices[0].type == "cpu" else "cpu:gloo,cuda:nccl",
                 hang_timeout=self._hang_timeout,
                 on_stop=self._save_snapshot,
+                on_checkpoint=self._save_snapshot,
+                assignable=(),
             )
         finally:
             self._elastic_state = None

@@ -1,7 +1,8 @@
 """asyncrdzv for PyTorch: the store, process groups, elastic training and its data."""
 
 from asyncrdzv.torch import _version  # noqa: F401  (first, so that it speaks before any other)
-from asyncrdzv.torch._c10d.group import process_group
+from asyncrdzv.torch._c10d.async_group import AsyncGroup, async_group
+from asyncrdzv.torch._c10d.process_group import process_group
 from asyncrdzv.torch._c10d.scheme import register as _register_schemes
 from asyncrdzv.torch._c10d.store import EtcdStore
 from asyncrdzv.torch._data.cycling import CyclingIterator
@@ -12,11 +13,13 @@ from asyncrdzv.torch._loop.run import run_elastic
 from asyncrdzv.torch._loop.state import ElasticState
 
 __all__ = [
+    "AsyncGroup",
     "CyclingIterator",
     "ElasticLoader",
     "ElasticSampler",
     "ElasticState",
     "EtcdStore",
+    "async_group",
     "process_group",
     "run_elastic",
     "save_before_restart",

@@ -48,6 +48,18 @@ def collectives_begun() -> dict[str, int]:
     return counts
 
 
+def gloo_group(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, interface: str | None
+) -> Any:
+    """Connect a gloo group. The public way to name its interface is a process-wide variable."""
+    gloo: Any = dist.ProcessGroupGloo
+    if interface is None:
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(interface=interface)], timeout
+    return gloo(store, rank, size, options)
+
+
 def set_backend_timeout(backend: Any, timeout: timedelta) -> None:
     backend._set_default_timeout(timeout)
 

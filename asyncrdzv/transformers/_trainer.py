@@ -124,6 +124,8 @@ class ElasticTrainer(Trainer):
             backend=backend,
             hang_timeout=self._hang_timeout,
             on_stop=self._save_now,
+            on_checkpoint=self._save_now,
+            assignable=(),
         )
         if result is None:  # The rest of the script would use a model that was never trained.
             raise SystemExit(0)

@@ -47,7 +47,7 @@ def test_a_batch_has_the_newest_reports_that_fit_in_one_write():
 
 
 async def test_reports_end_with_a_run_that_never_finishes(url):
-    (a,), (membership,) = await form(url, "a")
+    (a,), _ = await form(url, "a")
     await Raw(url).put("jobs/job/data/reports", b'{"writer":"w","count":1,"reports":[[1,{}]]}')
     reports = Job(url, "job").reports()
     await anext(reports)

@@ -48,15 +48,15 @@ def abort_collectives() -> None:
         abort.start()
     for group, names in groups:
         if "cpu:gloo" in names and group.size() > 1:
-            _close_gloo(group)
+            close_gloo(group)
     for checker in debug.checkers():
         if checker.size() > 1:
-            _close_gloo(checker)
+            close_gloo(checker)
     for abort in aborts:
         abort.join()
 
 
-def _close_gloo(group: dist.ProcessGroup) -> None:
+def close_gloo(group: dist.ProcessGroup) -> None:
     # gloo ignores abort(). But when any receive times out, it closes all that group's connections
     # and fails what waits on them. So we touch no socket, and cannot take another's for gloo's.
     # It has a set of connections for each interface, and picks one by the tag.

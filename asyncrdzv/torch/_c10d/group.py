@@ -52,7 +52,7 @@ class _CollectiveError(StaleRoundError, RuntimeError):
     """A collective failed. It is a RuntimeError too, as the one that torch raised was."""
 
 
-class _GroupStore(EtcdStore):
+class GroupStore(EtcdStore):
     """Lets gloo wait long for its peers' addresses, though its timeout to connect is short."""
 
     starting = True
@@ -62,25 +62,13 @@ class _GroupStore(EtcdStore):
 
 
 @contextlib.contextmanager
-def process_group(
+def default_group(
     membership: Membership | BlockingMembership,
-    backend: str | None = None,
-    timeout: Duration | None = None,
+    backend: str | None,
+    timeout: Duration | None,
+    users_thread: int,
 ) -> Iterator[dist.ProcessGroup]:
-    """Make torch's default process group for this round, and destroy it at the end.
-
-    Every rank must enter it. If a member dies, the collectives of this group and of those made
-    from it end at once on every rank.
-
-    Args:
-        membership: What `join()` returned.
-        backend: As for `init_process_group`. By default gloo, with NCCL beside it if there
-            is a GPU.
-        timeout: For the start, and for each collective. By default 30 minutes.
-
-    Raises:
-        StaleRoundError: A rank has gone, or a collective failed. Join again.
-    """
+    """The work of `process_group`, which any thread may do for the user's."""
     if not isinstance(membership, Membership | BlockingMembership):
         raise ConfigError(
             f"process_group takes what join() returns, not a {type(membership).__name__}"
@@ -91,7 +79,9 @@ def process_group(
     if route.protocols:
         raise StaleRoundError("other ranks of this round are in run_elastic; use another run_id")
     # A rank that joins again may just be done before the others, whose collectives will still end.
-    with open_group(membership, backend, limit, route, abort_on_rejoin=False) as aborted:
+    with open_group(
+        membership, backend, limit, route, abort_on_rejoin=False, users_thread=users_thread
+    ) as aborted:
         if not route.mixed:  # A rank of the first release would take it for the user's collective.
             _wait_until_all_are_connected()
         assert dist.group.WORLD is not None
@@ -106,6 +96,11 @@ def group_timeout(timeout: Duration | None) -> timedelta:
     if seconds("timeout", timeout) < 0.001:
         raise ConfigError(f"timeout must be at least a millisecond, not {timeout!r}")
     return timedelta(seconds=seconds("timeout", timeout))
+
+
+def connect_timeout(timeout: timedelta, world_size: int) -> timedelta:
+    """gloo's timeout while it connects. It waits five times this long for a peer that has died."""
+    return min(timeout, timedelta(seconds=2 + world_size / 20))
 
 
 def clean_backend(backend: str | None, *, on_gpu: bool) -> str:
@@ -144,6 +139,7 @@ def open_group(
     route: Route,
     *,
     abort_on_rejoin: bool,
+    users_thread: int | None = None,
 ) -> Iterator[Future[None]]:
     """`process_group`, with a future that is done once the collectives are being aborted."""
     if "nccl" in backend:
@@ -152,7 +148,7 @@ def open_group(
     excepthook = sys.excepthook
     aborted: Future[None] = Future()
     until_the_end = contextlib.ExitStack()
-    store = _GroupStore.from_membership(membership)
+    store = GroupStore.from_membership(membership)
     try:
         until_the_end.enter_context(debug.noting_checkers())
         gloo_interface.use(route)
@@ -164,7 +160,9 @@ def open_group(
         watch = (
             contextlib.nullcontext()
             if route.mixed
-            else hang_detector.watching(handle_of(membership))
+            else hang_detector.watching(
+                handle_of(membership), users_thread or threading.get_ident()
+            )
         )
         with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted, watch:
             yield aborted
@@ -218,7 +216,7 @@ def _destroy() -> None:
     _outliving.extend(groups)
 
 
-def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timedelta) -> None:
+def _start(round: RoundHandle, store: GroupStore, backend: str, timeout: timedelta) -> None:
     round.groups_made += 1
     store.set_timeout(timeout)
     try:
@@ -227,9 +225,7 @@ def _start(round: RoundHandle, store: _GroupStore, backend: str, timeout: timede
             store=dist.PrefixStore(f"asyncrdzv/process_group/{round.groups_made}", store),
             rank=round.rank,
             world_size=len(round.roster),
-            # Nothing can interrupt gloo while it waits, five times this long, for a connection
-            # from a peer that has just died.
-            timeout=min(timeout, timedelta(seconds=2 + len(round.roster) / 20)),
+            timeout=connect_timeout(timeout, len(round.roster)),
         )
     except BaseException:
         if not dist.is_initialized():

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import sys
-import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -35,9 +34,8 @@ class HangDetector:
         self._level: tuple[int, dict[str, int]] = 0, {}
 
     @contextlib.contextmanager
-    def watching(self, round: RoundHandle) -> Iterator[None]:
-        """Watch the calling thread."""
-        thread = threading.get_ident()
+    def watching(self, round: RoundHandle, thread: int) -> Iterator[None]:
+        """Watch the thread with that identifier."""
         self._level = 0, {}
         self.watchdog = watchdog = round.watchdog(
             lambda: _look_at(thread, self._progress(), self._scope)

@@ -18,6 +18,8 @@ class CheckpointWriter:
         self.folder = folder
         self._next = Deadline(interval)
         self._thread: threading.Thread | None = None
+        #: Why the last write has failed, if it has.
+        self.failure = ""
 
     @property
     def due(self) -> bool:
@@ -34,13 +36,15 @@ class CheckpointWriter:
             try:
                 if earlier:
                     earlier.join()
+                self.failure = ""
                 self.folder.save(pin)
             except Exception as error:
+                self.failure = str(_root_cause(error))
                 log.warning(
                     "commit %d was not saved in %s, and the earlier checkpoints stay: %s",
                     pin.commit.number,
                     self.folder.path,
-                    str(_root_cause(error)),
+                    self.failure,
                 )
             finally:
                 pin.released.set()

@@ -11,6 +11,7 @@ from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._training.retries import RetryBudget
 from asyncrdzv.torch._checkpoint.writer import CheckpointWriter
 from asyncrdzv.torch._loop.preemption import PreemptionHandler
+from asyncrdzv.torch._loop.steering import Steering
 from asyncrdzv.torch._snapshot.store import SnapshotStore
 from asyncrdzv.torch._state.registry import StateRegistry
 
@@ -35,6 +36,7 @@ class RunContext:
     writer: CheckpointWriter | None
     progress: JobProgress
     holders: ShardHolders
+    steering: Steering
     retries: RetryBudget = field(factory=RetryBudget)
     preemption: PreemptionHandler = field(factory=PreemptionHandler)
     #: The last commits at which the ranks began a checkpoint together, and found too few to stay.

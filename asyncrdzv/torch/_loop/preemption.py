@@ -9,6 +9,8 @@ from types import FrameType
 from typing import Any
 
 from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
+from asyncrdzv._runtime import bridge
+from asyncrdzv._runtime.background import ThreadSignal
 from asyncrdzv.torch._data import workers
 
 
@@ -17,7 +19,7 @@ class Preempted(BaseException):
 
 
 class PreemptionHandler:
-    """Whether SIGTERM has come. Python lets only the main thread listen.
+    """Whether SIGTERM has come. A thread other than the main one hears only of a drain.
 
     The signal interrupts nothing but an `interruptible` block. All else goes on to the next commit.
     """
@@ -45,13 +47,15 @@ class PreemptionHandler:
         """
         earlier = signal.getsignal(signal.SIGTERM)
         if threading.current_thread() is not threading.main_thread() or earlier is None:
-            yield
+            with self._listening_for_a_drain(exit_intent):
+                yield
             return
 
         self.earlier, self._exit_intent = earlier, exit_intent
         main = threading.get_ident()
+        self._send: Callable[[], None] = lambda: signal.pthread_kill(main, signal.SIGTERM)
         if exit_intent:
-            exit_intent.on_drain = lambda: signal.pthread_kill(main, signal.SIGTERM)
+            exit_intent.on_drain = self._send
         signal.signal(signal.SIGTERM, self)
         try:
             with contextlib.suppress(Preempted), workers.shielded():
@@ -78,12 +82,31 @@ class PreemptionHandler:
             if self._reminder:
                 self._reminder.cancel()
 
+    @contextlib.contextmanager
+    def _listening_for_a_drain(self, exit_intent: ExitIntent | None) -> Iterator[None]:
+        """`listening`, where no handler can be set. It ends this thread, and not the process."""
+        stand_in = ThreadSignal(self._interrupt)
+        self._send = stand_in.send
+
+        def drain() -> None:
+            self.requested = True
+            stand_in.send()
+
+        exit_intent = exit_intent or ExitIntent()
+        exit_intent.on_drain = drain
+        try:
+            with contextlib.suppress(Preempted), bridge.receiving(stand_in):
+                yield
+        finally:
+            exit_intent.on_drain = None
+        if self.requested:
+            raise SystemExit(128 + signal.SIGTERM)
+
     def _interrupt(self) -> None:
         grace = self._grace() if self._grace else None
         if grace:
             self._grace = lambda: 0
-            again = threading.get_ident(), signal.SIGTERM
-            self._reminder = threading.Timer(grace, signal.pthread_kill, again)
+            self._reminder = threading.Timer(grace, self._send)
             self._reminder.start()
         elif grace is not None:
             self._grace = None

@@ -87,22 +87,29 @@ class Round:
         context, group = self._context, self._group
         store, writer, leaving = context.store, context.writer, context.preemption.requested
         due = bool(writer and group.rank == 0 and writer.due and store.ready_to_pin())
-        own = Vote(self._membership.state != "current", leaving, due)
+        steering, changed = context.steering, self._membership.state != "current"
+        own = Vote(changed, leaving, due, news=steering.begin_commit())
         store.prepare(group)
         votes = group.vote(own)
         store.publish()
-        plan = after_vote(votes, self._round.settings)
+        news = steering.exchange(group) if any(vote.news for vote in votes) else None
+        plan = after_vote(votes, steering.settings)
         self._note_commit(record=store.commits == 1 or plan.stop)
         if plan.hand_on_to and (shards := store.inventory().shard_commit):
             store.shards.hand_on(shards, plan.hand_on_to, group)
-        if plan.save:
+        if plan.save or (news and news.save):
             self._save_together()
+        if news:
+            steering.end_commit(news)
         if plan.stop:
             if context.config.on_stop:
                 context.config.on_stop()
             context.stopped_at = store.commits
         if plan.regroup:
             raise _Unwind(plan.end(leaving))
+
+    def report(self, values: Mapping[str, Any]) -> None:
+        self._context.steering.report(values)
 
     def _in_a_group(
         self, train: Callable[[], Any], grace: Callable[[], float], stack: contextlib.ExitStack
@@ -128,6 +135,7 @@ class Round:
             return restored
         self._attachments = Attachments(self._membership, self._group, context)
         stack.enter_context(context.progress.training(round, context.store.commits))
+        stack.enter_context(context.steering.training(round))
         return self._train(train, all_vote=restored)
 
     def _train(
@@ -143,15 +151,20 @@ class Round:
         except _Unwind as unwind:
             if self._leave_together() and not context.preemption.requested:
                 hold_until_the_next_group()
+            if context.preemption.requested:
+                context.steering.flush_reports()
             return unwind.args[0], None
         except Exception as error:
             if classify(error) or not (end := self._on_own_error(error)):
                 raise
             abort_collectives()
+            context.steering.flush_reports()
             return end, None if end is RoundEnd.FAILED else error
         self._result = self._result._replace(returned=True, value=value)
         hang_detector.enter("returned")
+        context.steering.flush_reports()
         self._finish_together()
+        context.steering.finish()
         return RoundEnd.DONE, None
 
     def _refuse(self, protocols: Sequence[tuple[int, int]]) -> tuple[RoundEnd, Exception | None]:

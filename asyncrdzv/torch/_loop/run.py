@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 from asyncrdzv._rendezvous import BlockingMembership, BlockingRendezvous, handle_of
@@ -24,6 +24,7 @@ from asyncrdzv.torch._loop.context import RunConfig, RunContext
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._loop.round import Round, RoundResult
 from asyncrdzv.torch._loop.state import ElasticState
+from asyncrdzv.torch._loop.steering import Steering
 from asyncrdzv.torch._snapshot.store import SnapshotStore
 from asyncrdzv.torch._state.randomness import RandomState
 
@@ -50,6 +51,8 @@ def run_elastic(
     copy_weights: bool = True,
     hang_timeout: Duration | None = None,
     on_stop: Callable[[], object] | None = None,
+    on_checkpoint: Callable[[], object] | None = None,
+    assignable: Collection[str] | None = None,
 ) -> T | None:
     """Call `train(membership, state)` in a process group, and again after each change.
 
@@ -75,6 +78,9 @@ def run_elastic(
         on_stop: For checkpoints of your own. Every rank calls it in the commit after which a
             SIGTERM leaves fewer than `min_nodes`. With it, nodes that have no state do not wait
             for one that has, so `train` must load your checkpoint if `state.commits` is 0.
+        on_checkpoint: For checkpoints of your own. Every rank calls it in the commit after a
+            `Job.checkpoint`, which gives the path that it returns on rank 0.
+        assignable: The names that `Job.assign` may set. By default, all that hold plain values.
 
     Returns:
         What `train` returned, or `None` if the run ended without this node.
@@ -89,8 +95,13 @@ def run_elastic(
         )
     if not callable(train) or not isinstance(state, ElasticState):
         raise ConfigError("run_elastic takes a rendezvous, a function and an ElasticState, in turn")
-    if on_stop is not None and not callable(on_stop):
-        raise ConfigError(f"on_stop must be a function, not a {type(on_stop).__name__}")
+    for name, hook in ("on_stop", on_stop), ("on_checkpoint", on_checkpoint):
+        if hook is not None and not callable(hook):
+            raise ConfigError(f"{name} must be a function, not a {type(hook).__name__}")
+    if assignable is not None and (
+        isinstance(assignable, str) or not isinstance(assignable, Collection)
+    ):
+        raise ConfigError(f"assignable must be a list of names, not {assignable!r}")
     if not isinstance(copy_weights, bool):
         raise ConfigError(f"copy_weights must be True or False, not {copy_weights!r}")
     if (hang_seconds := timeout_seconds("hang_timeout", hang_timeout)) < _LEAST_HANG_TIMEOUT:
@@ -111,7 +122,10 @@ def run_elastic(
         writer = CheckpointWriter(CheckpointFolder(checkpoint_dir, rendezvous.run_id), interval)
     config = RunConfig(backend, limit, hang_seconds, node.config.join_timeout, linger, on_stop)
     progress = JobProgress(node.job, train_can_resume=on_stop is not None)
-    context = RunContext(config, registry, store, writer, progress, ShardHolders(node, progress))
+    steering = Steering(node, registry, writer, on_checkpoint, assignable, limit.total_seconds())
+    context = RunContext(
+        config, registry, store, writer, progress, ShardHolders(node, progress), steering
+    )
     return cast(T | None, Run(rendezvous, train, state, context).to_the_end())
 
 
@@ -140,6 +154,7 @@ class Run:
             context.preemption.listening(self._node.exit_intent),
             contextlib.ExitStack() as after_leaving,
             self._rendezvous,
+            context.steering.listening(),
         ):
             try:
                 with context.progress.following(), contextlib.closing(context.holders):
@@ -250,7 +265,7 @@ class Run:
 
     def _stand_aside(self) -> None:
         """Wait outside the job, since a node that is in it may be given a place."""
-        progress = self._context.progress
+        progress, preemption = self._context.progress, self._context.preemption
         if self._aside is None or self._aside[1] != progress.answers:
             self._aside = Deadline(self._context.config.join_timeout), progress.answers
             log.warning(
@@ -258,8 +273,10 @@ class Run:
                 self._node.job,
             )
         self._rendezvous.leave()
-        with self._context.preemption.interruptible():
-            if not progress.wait_for_a_holder(self._aside[0], self._has_checkpoint):
+        with preemption.interruptible():
+            if not progress.wait_for_a_holder(
+                self._aside[0], lambda: preemption.requested or self._has_checkpoint()
+            ):
                 raise self._lost()
 
     def _plan_exit(self) -> ExitPlan:

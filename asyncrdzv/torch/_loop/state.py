@@ -1,27 +1,30 @@
 """What training must keep across rounds."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from attrs import define, evolve, field
 from torch.nn.parallel import DistributedDataParallel
 
-from asyncrdzv._runtime import Facade
+from asyncrdzv._runtime import Facade, handle_of
 from asyncrdzv._training.inventory import CommitId
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._loop.round import Round
+from asyncrdzv.torch._loop.steering import reported_numbers
 from asyncrdzv.torch._snapshot.shards import ShardSet
 from asyncrdzv.torch._state.details import has_state, is_trainable
 from asyncrdzv.torch._state.registry import HEADER, StateRegistry
 from asyncrdzv.torch._state.sharded import has_stubs, refuse_other_sharding
 from asyncrdzv.torch._tensors.tree import leaves, map_leaves
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 #: Programs that are older than these methods may use their names, and their values hide them.
-_LATER_METHODS = ("attach", "busy")
+_LATER_METHODS = ("attach", "busy", "report")
 
 
 @define(eq=False)
@@ -33,6 +36,17 @@ class StateHandle:
     shard_sets: dict[CommitId, ShardSet] = field(factory=dict)
     #: While `train` runs.
     round: Round | None = None
+
+
+def _unless_attached(method: F) -> F:
+    """Let an attached object hide a method of its name, as a value of the state does."""
+
+    class Method:
+        def __get__(self, state: "ElasticState | None", owner: type) -> Any:
+            attached = {} if state is None else handle_of(state).registry.attached
+            return attached.get(method.__name__, method.__get__(state, owner))
+
+    return cast(F, Method())
 
 
 class ElasticState(Facade[StateHandle]):
@@ -89,7 +103,8 @@ class ElasticState(Facade[StateHandle]):
         if not self._handle.round:
             raise ConfigError("call attach inside `train`; give lasting objects to ElasticState")
         for name, value in objects.items():
-            if name.startswith("_") or hasattr(self, name):
+            is_free = name == "report" and name not in self._handle.registry.everything
+            if name.startswith("_") or (hasattr(self, name) and not is_free):
                 raise ConfigError(f"cannot attach {name!r}, as the name is taken; choose another")
             if not has_state(value):
                 raise ConfigError(
@@ -105,6 +120,20 @@ class ElasticState(Facade[StateHandle]):
         The others still wait for it only up to `run_elastic`'s `timeout`.
         """
         return hang_detector.busy()
+
+    @_unless_attached
+    def report(self, /, **numbers: float | torch.Tensor) -> None:
+        """Publish numbers, such as the loss, for `Job.reports`, `status` and the metrics.
+
+        It never waits for etcd. Only rank 0's count, and only under `run_elastic`.
+
+        Args:
+            **numbers: Numbers, or tensors of one element; up to 4 KiB as JSON.
+        """
+        if self._handle.round:
+            self._handle.round.report(numbers)
+        else:
+            reported_numbers(numbers, read=False)
 
     def state_dict(self) -> dict[str, Any]:
         """The present state by name, for `torch.save`. As in torch, tensors are not copied."""

@@ -1,5 +1,6 @@
 """The objects and plain values of an `ElasticState`, and the tree in which they are saved."""
 
+import json
 import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -29,6 +30,8 @@ class StateRegistry:
     #: The state's `__dict__`.
     attributes: dict[str, Any]
     commits: int = 0
+    #: The commit of each recent `Job.assign` that this state has had, by the request's id.
+    assigned: dict[str, int] = field(factory=dict)
     #: The plain tensors that the state was made with, which others may hold too.
     given: dict[Path, torch.Tensor] = field(factory=dict)
     #: The objects that have been attached in this round.
@@ -64,6 +67,8 @@ class StateRegistry:
             "objects": objects,
             "details": details.describe(values, self.everything),
         }
+        if self.assigned:
+            header["details"]["assigned"] = json.dumps(self.assigned)
         tree = values | {name: values[name].state_dict() for name in objects}
         live, sharded = self.capture_attached(self.attached)
         if self.pending:
@@ -167,6 +172,7 @@ class StateRegistry:
         saved, given = header.get("details"), self._given()
         self.attributes.update(loader.load(self.values, tree, saved, given, layout, resize=resize))
         self.commits = header["commits"]
+        self.assigned = json.loads((saved or {}).get("assigned", "{}"))
 
     def _given(self) -> dict[Path, torch.Tensor]:
         """Those of the given tensors that are still where they were."""
