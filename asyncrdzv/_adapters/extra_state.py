@@ -15,9 +15,12 @@ log = logging.getLogger("asyncrdzv")
 
 def named(extra_state: Objects | None) -> dict[str, Any]:
     """The user's objects, under names that none of the trainer's own has."""
-    for name, each in (extra_state or {}).items():
-        check_loadable(f"extra_state[{name!r}]", each.state_dict())
     return {f"extra_{name}": each for name, each in (extra_state or {}).items()}
+
+
+def check(objects: Objects) -> None:
+    for name, each in objects.items():
+        check_loadable(name, each.state_dict())
 
 
 def dump(objects: Objects) -> dict[str, Any]:

@@ -33,18 +33,18 @@ def state_for_unused_parameters(optimizer: Optimizer) -> Iterator[None]:
 
     torch's loader of sharded state fails if a trainable parameter has none.
     """
-    lacking = []
-    for group in optimizer.param_groups:
-        states = filter(None, map(optimizer.state.get, group["params"]))
-        example: dict[str, Any] = next(states, {})
-        for parameter in group["params"]:
-            is_trained = isinstance(parameter, DTensor) and parameter.requires_grad
-            if is_trained and example and not optimizer.state.get(parameter):
-                lacking.append(parameter)
-                optimizer.state[parameter] = {
-                    key: torch.zeros_like(parameter) if isinstance(value, DTensor) else value * 0
-                    for key, value in example.items()
-                }
+    example: dict[str, Any] = next(filter(None, optimizer.state.values()), {})
+    lacking = [
+        each
+        for each in parameters_of(optimizer)
+        if example and isinstance(each, DTensor) and each.requires_grad
+        if not optimizer.state.get(each)
+    ]
+    for parameter in lacking:
+        optimizer.state[parameter] = {
+            key: torch.zeros_like(parameter) if isinstance(value, DTensor) else value * 0
+            for key, value in example.items()
+        }
     try:
         yield
     finally:

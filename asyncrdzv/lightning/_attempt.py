@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from asyncrdzv._adapters import extra_state
+from asyncrdzv._adapters import extra_state, modes
 from asyncrdzv._adapters.checksums import Objects, check_load
 from asyncrdzv._adapters.optimizers import restore_dtypes
 from asyncrdzv.lightning import _callbacks, _snapshots
@@ -71,11 +71,15 @@ class Attempt:
         return checkpoint
 
     def before_optimizers_load(self) -> None:
-        if self._saved:
-            _snapshots.restore_groups(self._trainer, self._saved)
+        if self._saved and "groups" in self._saved:
+            modes.prepare_load(
+                self._trainer.lightning_module, self._trainer.optimizers, self._saved
+            )
 
     def after_load(self, checkpoint: Checkpoint) -> None:
         trainer = self._trainer
+        if self._saved:
+            modes.freeze_only(trainer.lightning_module, self._saved["frozen"])
         if checkpoint:
             extra_state.load(self._extra, checkpoint.get(_snapshots.EXTRA, {}))
             objects = kept_objects(trainer, self._extra)

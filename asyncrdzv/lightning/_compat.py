@@ -13,7 +13,6 @@ PRIVATE_NAMES = {
     "callbacks.Timer": ["_end_time", "_start_time"],
     "callbacks.WeightAveraging": ["_latest_update_epoch"],
     "loggers.CSVLogger": ["_experiment"],
-    "loops.evaluation_loop._EvaluationLoop": ["_results"],
     "loops.fit_loop._FitLoop": ["_data_source"],
     "loops.optimization.automatic._AutomaticOptimization": [
         "_make_backward_fn",

@@ -5,13 +5,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from asyncrdzv import ConfigError
+from asyncrdzv._adapters import modes
 from asyncrdzv._adapters.checksums import Checksums
-from asyncrdzv._adapters.modes import freeze_only, frozen_names
 from asyncrdzv.lightning import _callbacks
 from asyncrdzv.lightning._loops import Checkpoint, dump_checkpoint, go_on_as_usual
 
-#: The entry of a checkpoint that makes it a snapshot. Those of earlier releases lack the keys from
-#: `untracked` on.
+#: The entry of a checkpoint that makes it a snapshot. Those of earlier releases have no key
+#: after `frozen`.
 OURS = "asyncrdzv"
 #: The entry, in any checkpoint, with the states of the objects in `extra_state`.
 EXTRA = "asyncrdzv_extra_state"
@@ -24,22 +24,17 @@ def take(trainer: Trainer, checksums: Checksums | None = None) -> Checkpoint:
     for owner in filter(None, (type(module), trainer.datamodule)):  # type: ignore[attr-defined]
         for kind in ("KEY", "NAME", "TYPE"):
             checkpoint.pop(getattr(owner, f"CHECKPOINT_HYPER_PARAMS_{kind}"), None)
-    names = {parameter: name for name, parameter in module.named_parameters()}
     checkpoint[OURS] = {
         "version": 1,
         "data": trainer.train_dataloader.loader.settings,  # type: ignore[union-attr]
         "should_stop": trainer.should_stop,
         "metrics": dict(trainer.callback_metrics),
         "evaluating": [name for name, each in module.named_modules() if not each.training],
-        "frozen": frozen_names(module),
+        **modes.describe(module, trainer.optimizers),
         "untracked": [
             name
             for name, each in module.named_modules()
             if not getattr(each, "track_running_stats", True)
-        ],
-        "groups": [
-            [[names.get(parameter) for parameter in group["params"]] for group in each.param_groups]
-            for each in trainer.optimizers
         ],
         "callbacks": _callbacks.unsaved_progress(trainer),
         "checksums": checksums,
@@ -67,19 +62,4 @@ def restore_modes(trainer: Trainer, saved: dict[str, Any]) -> None:
         module.training = name not in evaluating
         if untracked is not None and hasattr(module, "track_running_stats"):
             module.track_running_stats = name not in untracked
-    freeze_only(trainer.lightning_module, saved["frozen"])
-
-
-def restore_groups(trainer: Trainer, saved: dict[str, Any]) -> None:
-    """Give each optimizer the saved groups, which unfreezing a layer may have added to.
-
-    Their settings come with the optimizer's state.
-    """
-    parameters = dict(trainer.lightning_module.named_parameters())
-    for optimizer, groups in zip(trainer.optimizers, saved.get("groups", ()), strict=False):
-        if all(name in parameters for names in groups for name in names):
-            old = optimizer.param_groups
-            optimizer.param_groups = [
-                old[min(number, len(old) - 1)] | {"params": [parameters[name] for name in names]}
-                for number, names in enumerate(groups)
-            ]
+    modes.freeze_only(trainer.lightning_module, saved["frozen"])

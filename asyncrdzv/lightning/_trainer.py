@@ -20,6 +20,7 @@ from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
 from asyncrdzv._adapters import extra_state as extra
 from asyncrdzv._adapters.checksums import Checksums, checksums, compare_replicas
 from asyncrdzv._adapters.refusals import check_options
+from asyncrdzv._adapters.unchecked import Unchecked
 from asyncrdzv.lightning import _callbacks, _loops, _refusals, _sharding, _snapshots
 from asyncrdzv.lightning._attempt import Attempt, kept_objects
 from asyncrdzv.lightning._batches import Batches, CountItems
@@ -132,7 +133,7 @@ class ElasticTrainer(Trainer):
             self._elastic_state = state
             self._logs.begin_round(membership.rank)
             self._begin_round(model)
-            if state.snapshot is None:
+            if state.snapshot.value is None:
                 from_disk(self._commit)
                 return membership.rank
             # Lightning seeds the generators again, and they would repeat the first steps' numbers.
@@ -143,7 +144,7 @@ class ElasticTrainer(Trainer):
                     until_the_first_step.close()
                     self._commit()
 
-                self._attempt(fit, state.snapshot, safe_point)
+                self._attempt(fit, state.snapshot.value, safe_point)
             return membership.rank
 
         self._forget_the_group()
@@ -152,7 +153,7 @@ class ElasticTrainer(Trainer):
             rank = run_elastic(
                 self._rendezvous,
                 train,
-                ElasticState(snapshot=None),
+                ElasticState(snapshot=Unchecked()),
                 timeout=self.strategy._timeout,  # noqa: SLF001
                 backend="gloo" if self._devices[0].type == "cpu" else "cpu:gloo,cuda:nccl",
                 hang_timeout=self._hang_timeout,
@@ -194,6 +195,11 @@ class ElasticTrainer(Trainer):
     ) -> None:
         def ready() -> None:
             _refusals.check_setup(self, self._rendezvous is not None, self._weights_only)
+            extra.check(self._extra)
+            if self._elastic_state and self._check_replicas:
+                # The snapshot has the same tensors, but a commit compares only those of objects.
+                optimizers = {f"optimizer_{n}": each for n, each in enumerate(self.optimizers)}
+                self._elastic_state.attach(model=self.lightning_module, **optimizers)
 
         def before_step() -> None:
             # Lightning's own are written in the middle of the work that follows a step.
@@ -237,8 +243,8 @@ class ElasticTrainer(Trainer):
         state = self._elastic_state
         assert state
         # To commit a step again would pass for progress, and hide a loop of failures.
-        if state.snapshot is None or state.snapshot["global_step"] != self.global_step:
-            state.snapshot = _snapshots.take(self)
+        if (state.snapshot.value or {}).get("global_step") != self.global_step:
+            state.snapshot.value = _snapshots.take(self)
             state.commit()
 
     def _busy(self) -> contextlib.AbstractContextManager[None]:

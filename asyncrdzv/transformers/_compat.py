@@ -7,7 +7,7 @@ check_version("accelerate", oldest=(1, 1), newest=(1, 16))
 
 #: By the class that has them. No public hook does what any of these is used for.
 PRIVATE_NAMES = {
-    "accelerate.Accelerator": ["_is_accelerate_prepared"],
+    "accelerate.Accelerator": ["_is_accelerate_prepared", "_original_forward"],
     "accelerate.state.AcceleratorState": ["_reset_state"],
     "transformers.Trainer": [
         "_eval_dataloaders",

@@ -1,7 +1,9 @@
 """The rank and the device, which `TrainingArguments` and Accelerate look up once and keep."""
 
+import contextlib
 import copy
 import os
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -48,6 +50,19 @@ def forget_the_group() -> None:
             )
         dist.destroy_process_group()
     AcceleratorState._reset_state(reset_partial_state=True)  # noqa: SLF001
+
+
+@contextlib.contextmanager
+def autocast_for_one_round(model: object) -> Iterator[None]:
+    """Take Accelerate's wrapper off `forward` at the end. `unwrap_model` would take TRL's too."""
+    names, attributes = ("forward", "_original_forward"), vars(model)
+    before = {name: attributes[name] for name in names if name in attributes}
+    try:
+        yield
+    finally:
+        for name in names:
+            attributes.pop(name, None)
+        attributes.update(before)
 
 
 def go_on_alone(args: TrainingArguments, rank: int, device: torch.device) -> None:

@@ -36,10 +36,11 @@ def step(predict: Predict, inputs: Any, accelerator: Accelerator, metrics: Metri
     size = loop.active_dataloader.total_batch_size // ranks
     short_rank, samples = divmod(loop.remainder, size)
     short = _short_batch(loop.active_dataloader, inputs, size, samples) if samples else None
-    loss, *rest = run(inputs, is_short=False, counts=accelerator.process_index < short_rank)
+    is_ours = samples > 0 and accelerator.process_index == short_rank
+    counts = accelerator.process_index < short_rank or (is_ours and short is None)
+    loss, *rest = run(inputs, is_short=False, counts=counts)
     if short is not None and loss is not None:
         # On every rank, since a forward pass may make collectives.
-        is_ours = accelerator.process_index == short_rank
         short_loss = run(short, is_short=True, counts=is_ours)[0]
         loss = short_loss if is_ours else loss
     return loss, *rest

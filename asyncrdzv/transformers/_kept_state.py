@@ -1,7 +1,7 @@
 """All objects whose state a trainer keeps, and their way into a checkpoint and back."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME
 
-from asyncrdzv._adapters import extra_state, optimizers
+from asyncrdzv._adapters import extra_state, modes, optimizers
 from asyncrdzv._adapters.checksums import (
     Checksums,
     Objects,
@@ -18,20 +18,21 @@ from asyncrdzv._adapters.checksums import (
     checksums,
     compare_replicas,
 )
-from asyncrdzv._adapters.modes import freeze_only
 from asyncrdzv._adapters.ranks import gather
 from asyncrdzv.transformers import _state_file
 from asyncrdzv.transformers._trl import Metrics
 
 
 class KeptState:
-    """Make it before any weights are loaded or trained. Each method is a collective."""
+    """Make it before any weights are loaded or trained. Saving and loading are collectives."""
 
     def __init__(self, trainer: Trainer, extra: Objects | None) -> None:
         self._trainer, self._extra = trainer, extra_state.named(extra)
+        extra_state.check(self._extra)
         if metrics := Metrics(trainer):
             self._extra["token_count"] = metrics
         self._initial = _state_file.initial_checksums(self._modules)
+        self.initially_frozen = modes.frozen_names(self._modules["model"])
         #: While a checkpoint is being saved
         self._live: Checksums | None = None
 
@@ -45,6 +46,15 @@ class KeptState:
         }
         present = {name: each for name, each in own.items() if each is not None}
         return self._modules | present | self._extra
+
+    def describe_modes(self) -> dict[str, Any]:
+        return modes.describe(self.objects["model"], [self.objects["optimizer"]])
+
+    def prepare_load(self, saved: Mapping[str, Any]) -> None:
+        modes.prepare_load(self.objects["model"], [self.objects["optimizer"]], saved)
+
+    def freeze_only(self, names: list[str]) -> None:
+        modes.freeze_only(self._modules["model"], names)
 
     @contextlib.contextmanager
     def saving(self, check_replicas: bool) -> Iterator[None]:
@@ -80,6 +90,7 @@ class KeptState:
             checksums=live,
             places=places,
             extra=extra_state.dump(self._extra),
+            **self.describe_modes(),
         )
 
     def load(self, folder: Path) -> None:
@@ -94,7 +105,7 @@ class KeptState:
             _state_file.load_modules(folder, saved, others)
             rest = {name: each for name, each in objects.items() if name != "model"}
             check_load(rest, saved["checksums"], folder)
-            freeze_only(objects["model"], saved["frozen"])
+            self.freeze_only(saved["frozen"])
 
     def load_model(self, folder: Path) -> None:
         if saved := _state_file.read(folder):

@@ -18,10 +18,12 @@ _SHARDS = "it shards the state, which then fits only one world size"
 def check_arguments(args: TrainingArguments, in_process: bool) -> None:
     """Before `Trainer` acts on them."""
     accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
+    fsdp = args.fsdp_config if args.fsdp and isinstance(args.fsdp_config, dict) else {}
     strategy = args.train_sampling_strategy
     for name, is_set, why in (
         ("DeepSpeed", args.deepspeed or _is_on("ACCELERATE_USE_DEEPSPEED"), _SHARDS),
-        ("FSDP on XLA", args.fsdp and (args.fsdp_config or {}).get("xla"), _SHARDS),  # type: ignore[union-attr]
+        ("FSDP on XLA", fsdp.get("xla"), _SHARDS),
+        ("FSDP1", int(fsdp.get("version", 2)) == 1, _SHARDS),
         ("parallelism_config", args.parallelism_config, _SHARDS),
         ("auto_find_batch_size", args.auto_find_batch_size, "the ranks could come to differ"),
         ("ignore_data_skip", args.ignore_data_skip, "samples would be seen twice"),
@@ -60,7 +62,7 @@ def check_trainer(trainer: Trainer, in_process: bool) -> None:
         refuse("distributed_config", "it shards the model for one world size")
     if trainer.is_fsdp_enabled:
         plugin = trainer.accelerator.state.fsdp_plugin
-        if plugin.fsdp_version != 2:
+        if plugin.fsdp_version != 2:  # From the variables of `accelerate launch`
             refuse("FSDP1", _SHARDS, "use version 2")
         if "LOCAL" in str(plugin.state_dict_type):
             refuse("LOCAL_STATE_DICT", _SHARDS, "use another state_dict_type")
@@ -95,7 +97,7 @@ def check_dataset(dataset: object) -> None:
 
 def _size_may_change(in_process: bool) -> bool:
     """As far as the launcher tells. If it does not, only a rendezvous is taken to be elastic."""
-    hosts = os.environ.get("ASYNCRDZV_NNODES") or os.environ.get("PET_NNODES")
+    hosts = os.environ.get("ASYNCRDZV_NNODES" if in_process else "ASYNCRDZV_AGENT_NNODES")
     return len(set(map(str.strip, hosts.split(":")))) > 1 if hosts else in_process
 
 

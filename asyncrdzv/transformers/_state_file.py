@@ -7,7 +7,7 @@ saves only the adapter. So each live tensor is looked up in its files by checksu
 - `checksums`: of all that the trainer keeps
 - `places`: for a module's tensor that is in one of `Trainer`'s files, that file and its key
 - `values`: the modules' other values, unless the script builds them the same in every process
-- `frozen`: the names of the model's frozen parameters
+- the entries of `modes.describe`: which parameters are frozen, and the optimizer's groups
 - `extra`: the states of the objects that `Trainer` does not know
 """
 
@@ -22,7 +22,6 @@ from torch import nn
 
 from asyncrdzv import ConfigError
 from asyncrdzv._adapters.checksums import Checksums, checksum
-from asyncrdzv._adapters.modes import frozen_names
 from asyncrdzv._adapters.ranks import gather
 from asyncrdzv._adapters.trees import plain_name, shard_like, unshard
 
@@ -65,9 +64,7 @@ def find_places(folder: Path, modules: Modules, live: Checksums) -> dict[str, tu
     return {path: found[live[path]] for path, _ in _values(modules) if live.get(path) in found}
 
 
-def write(
-    folder: Path | None, modules: Modules, paths: set[str], **entries: Mapping[str, Any]
-) -> None:
+def write(folder: Path | None, modules: Modules, paths: set[str], **entries: Any) -> None:
     """Save the values at `paths`. This is a collective, in which only some ranks have a folder."""
     values = {}
     for path, value in _values(modules):
@@ -75,10 +72,7 @@ def write(
             whole = unshard(value)
             values[path] = whole if folder else None
     if folder:
-        frozen = frozen_names(modules["model"])
-        torch.save(
-            {"version": _VERSION, "values": values, "frozen": frozen, **entries}, folder / NAME
-        )
+        torch.save({"version": _VERSION, "values": values, **entries}, folder / NAME)
 
 
 def read(folder: Path) -> dict[str, Any] | None:

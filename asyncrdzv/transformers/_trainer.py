@@ -17,6 +17,7 @@ from transformers.trainer_utils import TrainOutput
 
 from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
 from asyncrdzv._adapters.refusals import check_options, check_sharded, refuse
+from asyncrdzv._adapters.unchecked import Unchecked
 from asyncrdzv.torch import ElasticLoader, ElasticState, run_elastic, save_before_restart
 from asyncrdzv.transformers import (
     _checkpoints,
@@ -119,7 +120,7 @@ class ElasticTrainer(Trainer):
         result = run_elastic(
             self._rendezvous,
             functools.partial(self._train_round, given=given, ignore_keys=ignore_keys_for_eval),
-            ElasticState(step=None, progress=None, data=None),
+            ElasticState(step=None, progress=Unchecked(), data=None, modes=None),
             timeout=args.ddp_timeout,
             backend=backend,
             hang_timeout=self._hang_timeout,
@@ -144,6 +145,15 @@ class ElasticTrainer(Trainer):
         super().create_accelerator_and_postprocess()
         if args.fsdp and args.device.type == "cpu" and not self.is_fsdp_enabled:
             _devices.shard_on_cpus(self)
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """First the optimizer gets back the groups that a callback has added during training."""
+        saved = self._elastic_state.modes if self._elastic_state else None
+        if self._checkpoint and self.is_in_train:
+            saved = _state_file.read(Path(self._checkpoint))
+        if saved:
+            self._kept.prepare_load(saved)
+        return super().create_scheduler(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         args = self.args
@@ -296,19 +306,22 @@ class ElasticTrainer(Trainer):
             # To commit a step again would pass for progress, and hide a loop of failures.
             if state.step != self.state.global_step:
                 state.step, state.data = self.state.global_step, self._loader.settings
-                state.progress = progress.snapshot(self.state, self.callback_handler.callbacks)
+                state.modes = self._kept.describe_modes()
+                callbacks = self.callback_handler.callbacks
+                state.progress.value = progress.snapshot(self.state, callbacks)
                 state.commit()
 
         self._elastic_state, self._safe_point, self._checkpoint = state, commit, None
-        try:
-            if state.progress is None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._end_round)
+            stack.enter_context(_devices.autocast_for_one_round(self.model))
+            if state.progress.value is None:
                 return self._train_from(self._choose(given), ignore_keys)
             self.args.eval_on_start = False
-            with tempfile.TemporaryDirectory() as folder:
-                _progress.write(state.progress, folder)
-                return self._train_from(folder, ignore_keys)
-        finally:
-            self._end_round()
+            self._kept.freeze_only(self._kept.initially_frozen)  # As in a newcomer
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            _progress.write(state.progress.value, folder)
+            return self._train_from(folder, ignore_keys)
 
     def _begin(self) -> None:
         """`Trainer` has made the optimizer and the scheduler, and loaded any checkpoint."""
@@ -329,13 +342,14 @@ class ElasticTrainer(Trainer):
                 f"{settings}; use the same dataset, global_batch_size and seed on every node"
             )
         state.attach(**self._kept.objects)
+        if state.modes:
+            self._kept.freeze_only(state.modes["frozen"])
 
     def _end_round(self) -> None:
         """Take off all that belongs to this round's process group and accelerator."""
         self._elastic_state = None
         assert self.model is not None
         self.model_wrapped = self.model
-        self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         if isinstance(self.optimizer, AcceleratedOptimizer):
             self.optimizer = self.optimizer.optimizer
         vars(self).pop("_eval_dataloaders", None)

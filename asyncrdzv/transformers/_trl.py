@@ -68,9 +68,9 @@ class Metrics:
         """Give every rank the mean over all ranks' batches. This is a collective."""
         own = self._lists["eval"]
         ranks = gather({name: [sum(values), len(values)] for name, values in own.items()})
-        for name in ranks[0]:
-            total, count = map(sum, zip(*(each[name] for each in ranks), strict=True))
-            own[name] = [total / count]
+        for name in own:
+            total, count = map(sum, zip(*(each.get(name, (0, 0)) for each in ranks), strict=True))
+            own[name] = [total / max(count, 1)]
 
     def state_dict(self) -> dict[str, int]:
         return {"tokens": self._attributes["_total_train_tokens"]}

@@ -1,5 +1,6 @@
 """The fine-tuning that people do with Hugging Face's Trainer and TRL, on tiny models."""
 
+import importlib
 from functools import partial
 
 import datasets
@@ -108,7 +109,7 @@ def finish(trainer, **more):
     return {"weights": weights(trainer.model, sharded), "logged": logged, **extra}
 
 
-def train(model, folder, at_step, data=None, settings=(), after_step=None, **options):
+def train(model, folder, at_step, data=None, settings=(), after_step=None, callbacks=(), **options):
     average = Average()
 
     def follow(step, model):
@@ -122,7 +123,7 @@ def train(model, folder, at_step, data=None, settings=(), after_step=None, **opt
         None if data else texts.collate,
         data or texts.texts(SAMPLES),
         None if data else texts.texts(7),
-        callbacks=[Hooks(at_step, follow)],
+        callbacks=[Hooks(at_step, follow), *callbacks],
         global_batch_size=BATCH,
         extra_state={"average": average},
         **options,
@@ -174,16 +175,24 @@ def llava(*where, **elastic):
     return train(transformers.LlavaForConditionalGeneration(config), *where, data, **elastic)
 
 
-def lora_and_a_layer(*where, **elastic):
+def model_with_lora_and_a_layer():
     model = peft.get_peft_model(language_model(), lora())
     model.base_model.model.model.norm.requires_grad_(True)
-    return train(model, *where, **elastic)
+    return model
+
+
+def model_with_an_added_adapter():
+    model = language_model()
+    model.add_adapter(lora())
+    return model
+
+
+def lora_and_a_layer(*where, **elastic):
+    return train(model_with_lora_and_a_layer(), *where, **elastic)
 
 
 def added_adapter(*where, **elastic):
-    model = language_model()
-    model.add_adapter(lora())
-    return train(model, *where, **elastic)
+    return train(model_with_an_added_adapter(), *where, **elastic)
 
 
 def static_graph(*where, **elastic):
@@ -192,15 +201,21 @@ def static_graph(*where, **elastic):
 
 
 def unfreezing(*where, **elastic):
+    """A callback adds a group to Trainer's own optimizer, and later freezes another layer."""
     model = language_model()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
     model.model.layers.requires_grad_(False)
 
-    def unfreeze(step, model):
-        if step == 2:
-            model.requires_grad_(True)
+    class Unfreeze(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, lr_scheduler, **_):
+            if state.global_step == 2:
+                model.requires_grad_(True)
+                optimizer.add_param_group({"params": model.model.layers.parameters()})
+                lr_scheduler.base_lrs.append(0.02)
+                lr_scheduler.lr_lambdas.append(lr_scheduler.lr_lambdas[0])
+            if state.global_step == 4:
+                model.model.embed_tokens.requires_grad_(False)
 
-    return train(model, *where, after_step=unfreeze, optimizers=(optimizer, None), **elastic)
+    return train(model, *where, callbacks=[Unfreeze()], **elastic)
 
 
 def fsdp(*where, make=lambda: language_model("mixtral"), config=(), **elastic):
@@ -214,17 +229,12 @@ def _with_an_unused_layer():
     return model
 
 
-def _lora_and_a_layer():
-    model = peft.get_peft_model(language_model(), lora())
-    model.base_model.model.model.norm.requires_grad_(True)
-    return model
-
-
 _SHARDS = {"state_dict_type": "SHARDED_STATE_DICT"}
 fsdp_in_shards = partial(fsdp, make=_with_an_unused_layer, config=_SHARDS)
 fsdp_with_an_unused_layer = partial(fsdp, make=_with_an_unused_layer)
-fsdp_with_lora = partial(fsdp, make=_lora_and_a_layer)
-fsdp_with_lora_in_shards = partial(fsdp, make=_lora_and_a_layer, config=_SHARDS)
+fsdp_with_lora = partial(fsdp, make=model_with_lora_and_a_layer)
+fsdp_with_lora_in_shards = partial(fsdp, make=model_with_lora_and_a_layer, config=_SHARDS)
+fsdp_with_unfreezing = partial(unfreezing, settings={"fsdp": True})
 fsdp_with_checkpointing = partial(fsdp, config={"activation_checkpointing": True})
 
 
@@ -295,12 +305,12 @@ def reward(folder, at_step, **elastic):
     return finish(trainer)
 
 
-def orpo(folder, at_step, per_device=1, **elastic):
-    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
-
-    trainer = type("Orpo", (ElasticTrainer, ORPOTrainer), {})(
+def orpo(folder, at_step, per_device=1, name="ORPO", **elastic):
+    module = importlib.import_module(f"trl.experimental.{name.lower()}")
+    kind, config = getattr(module, f"{name}Trainer"), getattr(module, f"{name}Config")
+    trainer = type("Mine", (ElasticTrainer, kind), {})(
         language_model(bos_token_id=61),
-        arguments(folder, ORPOConfig, per_device_train_batch_size=per_device),
+        arguments(folder, config, per_device_train_batch_size=per_device),
         train_dataset=table(SAMPLES, "prompt", "chosen", "rejected"),
         processing_class=tokenizer(),
         callbacks=[Hooks(at_step)],
@@ -308,3 +318,6 @@ def orpo(folder, at_step, per_device=1, **elastic):
         **elastic,
     )
     return finish(trainer)
+
+
+cpo = partial(orpo, name="CPO")

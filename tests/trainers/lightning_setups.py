@@ -56,8 +56,18 @@ class Unfreezing(Module):
         if self.global_step == 2:
             self.backbone.requires_grad_(True)
             self.trainer.optimizers[0].add_param_group({"params": self.backbone.parameters()})
-        if self.global_step == 10:
+        if self.global_step == 4:
             self.head.requires_grad_(False)
+
+
+class FailingLate(Module):
+    """A fault comes after a step's checkpoint, which only the survivors remember."""
+
+    def training_step(self, batch):
+        return self.loss(batch)
+
+    def on_train_batch_end(self, *_):
+        self.at_step(self.global_step - 1)
 
 
 class Zero(Module):
@@ -69,7 +79,7 @@ class Sharded(Module):
     def configure_model(self):
         self.unused = torch.nn.Linear(2, 2)
         for layer in self.backbone, self.head, self.unused:
-            fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+            fully_shard(layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
 
 
 class ShardedUnfreezing(Unfreezing, Sharded):
@@ -81,9 +91,9 @@ class EachEpoch(callbacks.WeightAveraging):
         return epoch_idx is not None
 
 
-def loader(count, batch_size=2, dtype=None):
+def loader(count, batch_size=2):
     samples = torch.randn(count, 6, generator=torch.Generator().manual_seed(count))
-    return DataLoader(samples.to(dtype), batch_size)
+    return DataLoader(samples, batch_size)
 
 
 def fit(folder, at_step, kind=Module, per_device=2, more=(), **options):
@@ -95,8 +105,7 @@ def fit(folder, at_step, kind=Module, per_device=2, more=(), **options):
         max_epochs=EPOCHS,
         gradient_clip_val=0.3,
         callbacks=[callbacks.ModelCheckpoint(f"{folder}/last", every_n_train_steps=3), best, *more],
-        extra_state={"average": module.average},
-        **defaults | options,
+        **defaults | {"extra_state": {"average": module.average}} | options,
     )
     trainer.fit(module, loader(SAMPLES, per_device), loader(9))
     return {
@@ -113,17 +122,21 @@ def callbacks_that_change_weights(*where, **elastic):
 
 
 def callbacks_that_watch(folder, at_step, bar=callbacks.RichProgressBar, **elastic):
+    def check_the_timer(*_):
+        assert timer.start_time() is None  # It would count the last round twice.
+
+    timer = callbacks.Timer("00:01:00:00")
     more = [
         bar(),
         callbacks.DeviceStatsMonitor(),
         callbacks.EarlyStopping("score", patience=9),
-        callbacks.LambdaCallback(),
+        callbacks.LambdaCallback(on_fit_start=check_the_timer),
         callbacks.LearningRateMonitor(),
         callbacks.ModelCheckpoint(f"{folder}/failed", save_on_exception=True, save_last=True),
         callbacks.OnExceptionCheckpoint(f"{folder}/exception"),
         callbacks.RichModelSummary(),
         callbacks.ThroughputMonitor(len, window_size=2),
-        callbacks.Timer("00:01:00:00"),
+        timer,
         type("Writer", (callbacks.BasePredictionWriter,), {})(),
     ]
     shown = {"enable_progress_bar": True, "enable_model_summary": True, "log_every_n_steps": 1}
@@ -161,6 +174,7 @@ tqdm_bar = partial(callbacks_that_watch, bar=callbacks.TQDMProgressBar)
 unfreezing = partial(fit, kind=Unfreezing)
 unfreezing_a_static_graph = partial(static_graph, kind=Unfreezing)
 double_precision = partial(fit, precision="64-true")
+failing_after_a_checkpoint = partial(fit, kind=FailingLate)
 zero = partial(fit, kind=Zero)
 fsdp_with_whole_checkpoints = partial(fsdp, in_shards=False)
 fsdp_with_unfreezing = partial(fsdp, kind=ShardedUnfreezing)

@@ -1,6 +1,7 @@
-"""The three examples with a tiny model, and the command that the page on Accelerate shows."""
+"""The examples with a tiny model, and the command that the page on Accelerate shows."""
 
 import itertools
+import json
 import re
 import shlex
 
@@ -11,12 +12,14 @@ from tests.support import ROOT
 WORDS = ["one", "two", "three", "four", "five", "six", "seven"]
 
 
-@pytest.mark.parametrize("framework", ["transformers", "lightning", "accelerate"])
+@pytest.mark.parametrize("framework", ["transformers", "lightning", "accelerate", "sft"])
 def test_an_example_learns_its_text_on_two_hosts(new_job, framework):
     job = new_job(None)
     text, tiny, output = (str(job.folder / name) for name in ("text", "tiny", "output"))
     lengths = itertools.islice(itertools.cycle(range(3, 8)), 32)
-    (job.folder / "text").write_text("\n".join(" ".join(WORDS[:length]) for length in lengths))
+    lines = [" ".join(WORDS[:length]) for length in lengths]
+    lines = [json.dumps({"text": f"{line} "}) for line in lines] if framework == "sft" else lines
+    (job.folder / "text").write_text("\n".join(lines))
     prepare = f"from tests.trainers.texts import save_gpt; save_gpt({tiny!r}, {WORDS})"
     assert job.run("prepare", prepare).wait() == 0, job.outputs()
 

@@ -21,6 +21,7 @@ SETUPS = {
         "fsdp_with_an_unused_layer": (RESTARTS, []),
         "fsdp_with_lora": (RESTARTS, []),
         "fsdp_with_lora_in_shards": (RESTARTS, []),
+        "fsdp_with_unfreezing": (RESTARTS, []),
         "fsdp_with_checkpointing": (RESTARTS, []),
         "sft": (ANY, [TO_ONE]),
         "sft_with_lora": (ANY, []),
@@ -31,6 +32,7 @@ SETUPS = {
         "dpo_with_fsdp": (RESTARTS, []),
         "reward": (ANY, []),
         "orpo": (ANY, []),
+        "cpo": (ANY, []),
     },
     "lightning": {
         "callbacks_that_change_weights": (ANY, [REGROUP, TO_ONE]),
@@ -42,6 +44,7 @@ SETUPS = {
         "static_graph": (ANY, []),
         "other_ddp_options": (ANY, []),
         "double_precision": (ANY, []),
+        "failing_after_a_checkpoint": (ANY, [REGROUP]),
         "zero": (RESTARTS, []),
         "fsdp": (RESTARTS, [GROW]),
         "fsdp_with_whole_checkpoints": (RESTARTS, []),
