@@ -87,7 +87,7 @@ soak: setup
 test-clusters: setup $(VENV)/kubernetes/bin/kubectl
 	dpkg -s $(CLUSTER_PACKAGES) > /dev/null || \
 		{ apt-get update && apt-get install -y --no-install-recommends $(CLUSTER_PACKAGES); }
-	TEST_CLUSTERS=1 $(BIN)/python -m pytest -q -n 2 --timeout 900 tests/clusters
+	TEST_CLUSTERS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --timeout 900 tests/clusters
 
 $(VENV)/kubernetes/bin/kubectl: | setup
 	$(BIN)/python -m tests.clusters.kubernetes_lab

@@ -110,4 +110,4 @@ if __name__ == "__main__":
             case ["sweep", folder, every_bytes, entries, *sockets]:
                 keep_sweeping(folder, int(every_bytes), int(entries), sockets)
     except Exception as error:
-        sys.exit(error.details() if hasattr(error, "details") else repr(error))
+        sys.exit(error.details() if hasattr(error, "details") else str(error))

@@ -24,6 +24,7 @@ from asyncrdzv._runtime.time import Deadline
 from asyncrdzv.errors import ConfigError, EtcdConnectionError, RendezvousError
 
 _POLL_SECONDS = 0.2
+_RETRY_SECONDS = 10.0
 #: A host that fails its health check at once gives the others this long to arrive.
 _ARRIVAL_SECONDS = 30.0
 #: A wait for the others is logged once it has lasted this long.
@@ -162,7 +163,11 @@ async def _keep_running(etcd: LocalEtcd) -> None:
         await anyio.sleep(_POLL_SECONDS)
         if process.is_ending():
             log.info("this host's etcd has ended, and is restarted")
-            await anyio.to_thread.run_sync(process.restart)
+            try:
+                await anyio.to_thread.run_sync(process.restart)
+            except RendezvousError as error:  # The workers can train on without it.
+                log.warning("cannot restart this host's etcd, and will try again: %s", error)
+                await anyio.sleep(_RETRY_SECONDS)
 
 
 def _loopback(shared: SharedEtcd) -> str | None:

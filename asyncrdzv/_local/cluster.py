@@ -26,7 +26,6 @@ SWEEP_BYTES = 512_000_000
 _SNAPSHOT_COUNT, _KEPT_ENTRIES = 1000, 5000
 _ADMIN_SCRIPT = Path(__file__).parents[1] / "_etcd" / "admin.py"
 _ADMIN_SOCKET = "member{}-admin:0"
-_LONGEST_PASSWORD = 72
 OPEN_TO_ALL = (
     "Anyone who can reach its port can read and change every job; set ASYNCRDZV_PASSWORD on all "
     "hosts to keep others out"
@@ -224,7 +223,4 @@ def custom_etcd(*, members: int = 1, **options: Any) -> LocalEtcd:
 def served_etcd(**options: Any) -> LocalEtcd:
     """The etcd of `serve` or of a launcher, which requires `ASYNCRDZV_PASSWORD` if that is set."""
     password = os.environ.get("ASYNCRDZV_PASSWORD", "")
-    # bcrypt ignores the rest, or refuses it.
-    if len(os.fsencode(password)) > _LONGEST_PASSWORD:
-        raise ConfigError(f"ASYNCRDZV_PASSWORD may have {_LONGEST_PASSWORD} bytes; shorten it")
     return custom_etcd(password=password, sweep_bytes=SWEEP_BYTES, **options)

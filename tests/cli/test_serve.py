@@ -94,10 +94,9 @@ def test_with_a_password_and_a_certificate_its_port_never_answers_without_them(
 
     assert run_blocking("status", "--url", f"{shared_etcd.url}/empty").code == 0  # It has no login.
     monkeypatch.chdir(tmp_path)
-    for password, cause in ("wrong", "has another password"), ("x" * 73, "may have 72 bytes"):
-        monkeypatch.setenv("ASYNCRDZV_PASSWORD", password)
-        refused = run_blocking(*argv)
-        assert (refused.code, cause in refused.err) == (2, True)
+    monkeypatch.setenv("ASYNCRDZV_PASSWORD", "wrong")
+    refused = run_blocking(*argv)
+    assert (refused.code, "has another password" in refused.err) == (2, True)
 
 
 def test_it_fails_when_its_etcd_does():

@@ -74,7 +74,7 @@ class KubernetesLab:
 
     def kubectl(self, *words, check=True):
         command = self._command("kubectl", "--kubeconfig=kubeconfig", "--cache-dir=cache", *words)
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
         assert not (check and done.returncode), f"kubectl {words} failed: {done.stderr}"
         return "" if done.returncode else done.stdout
 
@@ -113,12 +113,14 @@ class KubernetesLab:
         (folder / "kubeconfig").write_text(json.dumps(config))
 
     def _command(self, program, *words):
-        return self._host.command(str(PREFIX / "bin" / program), *map(str, words))
+        # Go cannot name a working directory that was entered in another mount namespace.
+        within = "env", f"--chdir={self.folder}"
+        return self._host.command(*within, str(PREFIX / "bin" / program), *map(str, words))
 
     def _daemon(self, program, *flags):
         with (self.folder / f"{program}.log").open("wb") as log:
             command = self._command(program, *flags)
-            process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+            process = subprocess.Popen(command, stdout=log, stderr=log)
         self._stack.callback(process.wait)
         self._stack.callback(process.kill)
 
