@@ -81,7 +81,7 @@ def command_line():
     commands = re.findall(r"^    (\w+)", help_of().partition("positional arguments:")[2], re.M)
     for command in ([], *([name] for name in commands)):
         label, usage = " ".join(["asyncrdzv", *command]), help_of(*command).partition("\n\n")[0]
-        flag = r"\[?(--?[\w-]+)( [A-Z_]+)?\]?"
+        flag = r"\[?(--?[\w-]+)( [^\s|\])][^\s\])]*)?\]?"
         yield label, {"kind": " ".join(re.sub(flag, "", usage).split())}
         for name, value in re.findall(flag, usage):
             yield f"{label} {name}", {"kind": "option" if value else "switch"}
