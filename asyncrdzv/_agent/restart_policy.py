@@ -61,7 +61,8 @@ def is_own_fault(status: int) -> bool:
 
 async def judge(membership: Membership, config: Config, own_fault: bool) -> bool:
     """`is_excused`, for a node with these settings, whose workers have just failed."""
-    least_nodes = config.settings.min_nodes + config.settings.node_unit
+    settings = handle_of(membership).settings  # The job may have been resized.
+    least_nodes = settings.min_nodes + settings.node_unit
     if own_fault and membership.world_size >= least_nodes:
         # There is no other cause to wait for, and no other node that would use up a restart.
         return await must_regroup(membership)

@@ -80,7 +80,7 @@ class LaunchedWorkers(WorkerKeeper):
     async def _keep_each(self) -> None:
         async def keep_all() -> None:
             async with anyio.create_task_group() as self._tasks:
-                for local_rank in range(self._size):
+                for local_rank in range(self._plan.nodes):
                     await self._tasks.start(self._keep_until_dismissed, local_rank)
                 self._on_start()
 
@@ -112,6 +112,7 @@ class LaunchedWorkers(WorkerKeeper):
         finally:
             self._workers.remove(local_rank)
             del self._keeping[local_rank]
+            self._size = min(self._size, len(self._keeping))
             task.ended.set()
         # A worker that has come too late for the run would wait for another.
         latest = [self._monitors[each].latest for each in self._keeping]

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import html
 import re
-from pathlib import Path
 
 import nbformat
 import psutil
@@ -13,8 +12,9 @@ from jupyter_client.manager import start_new_async_kernel
 from nbclient import NotebookClient
 
 from asyncrdzv import Job, Store
+from tests.support import ROOT
 
-NOTEBOOK = Path(__file__).parents[2] / "examples" / "notebook.ipynb"
+NOTEBOOK = ROOT / "examples" / "notebook.ipynb"
 
 FLAVOURS = pytest.mark.parametrize(
     ("kind", "wait"),
@@ -46,14 +46,16 @@ def test_the_example_runs(tmp_path):
     NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     shown = [output.data for output in outputs if "data" in output]
-    first, status, second, third = (rows(d["text/html"]) for d in shown if "text/html" in d)
-    assert [row[1] for row in first] == ["notebook", "worker-a", "worker-b", "worker-c"]
-    assert [row[1] for row in status if "gone" in row] == ["worker-a"]
-    assert [row[1] for row in second] == ["notebook", "worker-c", "worker-b"]
-    assert [row[1] for row in third] == ["notebook", "worker-c", "worker-b", "worker-d"]
+    [table] = (each["text/html"] for each in shown if "text/html" in each)
+    assert [row[0] for row in rows(table)] == ["0", "1", "2", "3"]
+    assert ": finished, round" in table
+    assert "lr 0.002" in table
     printed = "".join(output.get("text", "") for output in outputs)
-    assert "'worker-a' (rank 1) died" in printed
-    assert re.findall(r"exited with (\S+)", printed) == ["-9", "0", "0", "0"]
+    rounds = re.findall(r"\[worker 0\]:round \d+: (\d) workers, from step (\d+)", printed)
+    assert (rounds[0], rounds[-1][0]) == (("2", "0"), "4")
+    assert all(int(step) >= 40 for _, step in rounds[1:])
+    assert "was killed by SIGKILL" in printed
+    assert float(re.search(r"error is (\S+)", printed)[1]) < 0.05
     assert "Traceback" not in printed
     assert "image/png" in shown[-1]
 
@@ -170,6 +172,54 @@ async def test_an_interrupt_spares_the_local_etcd_and_a_member(kernel, kind, wai
     await kernel.run(f"{wait}node.leave(); etcd.stop()")
 
 
+CELL = """
+import os, time
+os.environ["PYTHONPATH"] = {no_torch!r}
+
+def main():
+    store = BlockingStore(os.environ["ASYNCRDZV_URL"], prefix="cell")
+    store.set("began", "")
+    raise KeyError(store.get("go"))
+"""
+
+
+async def test_a_cells_workers_survive_an_interrupt_and_fail_with_its_source(kernel, url):
+    await kernel.run(CELL.format(no_torch=str(ROOT / "tests/launcher/no_torch")))
+    await kernel.run(f"run = await launch(main, url={url!r}, max_restarts=0)")
+    pids = await kernel.value("run.pids")
+    async with Store(url, prefix="cell") as store:
+        await store.wait(["began"])
+        for code in "time.sleep(600)", "await run.wait()":
+            began = f"BlockingStore({url!r}, prefix='cell').set({code!r}, '')"
+            cell = asyncio.create_task(kernel.run(f"{began}\n{code}", fails=True))
+            await store.wait([code])
+            await kernel.manager.interrupt_kernel()
+            await cell
+        assert await kernel.value("run.pids") == pids
+        await store.set("go", "late")
+    await kernel.run("try: await run.wait()\nexcept WorkerFailedError as error: text = str(error)")
+    assert 'raise KeyError(store.get("go"))' in await kernel.value("text")
+
+
+async def test_killing_the_kernel_ends_its_workers_standbys_and_etcd():
+    async with new_kernel() as kernel:
+        await kernel.run(CELL.format(no_torch=str(ROOT / "tests/launcher/no_torch")))
+        await kernel.run("run = await launch(main, nodes=2)")
+        process = psutil.Process(int(await kernel.value("os.getpid()")))
+        children = process.children(recursive=True)
+        assert len(children) > 3
+        process.kill()
+        await until_gone(children)
+
+
+async def until_gone(processes):
+    async with asyncio.timeout(60):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while process.status() != psutil.STATUS_ZOMBIE:
+                    await asyncio.sleep(0.02)
+
+
 async def test_shutting_the_kernel_down_ends_its_node_and_its_etcd(url):
     async with new_kernel() as kernel:
         await kernel.run(f"node = Rendezvous({url!r}, run_id='a', min_nodes=1, lease_ttl=30)")
@@ -177,7 +227,4 @@ async def test_shutting_the_kernel_down_ends_its_node_and_its_etcd(url):
         etcd = psutil.Process(int(await kernel.value("LocalEtcd().start().members[0].pid")))
     # A kernel that is slow to exit is killed, and then its node's lease has to lapse.
     await until(Job(url, "a"), lambda status: not status.nodes)
-    async with asyncio.timeout(60):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while etcd.status() != psutil.STATUS_ZOMBIE:
-                await asyncio.sleep(0.02)
+    await until_gone([etcd])

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from asyncrdzv import ConfigError, Job, Rendezvous, StaleRoundError
+from asyncrdzv._rendezvous import RoundHandle
+from asyncrdzv._rendezvous.reach import Route
 from asyncrdzv.torch import async_group, process_group
 from asyncrdzv.torch._c10d import async_group as module
 from asyncrdzv.torch._c10d import gloo_thread
@@ -54,6 +56,22 @@ async def test_several_groups_of_several_jobs_share_one_loop(url):
     results = await asyncio.gather(on_each(three, work), on_each(three, work), on_each(two, work))
     assert results == [[(6, [0, 1, 2])] * 3] * 2 + [[(3, [0, 1])] * 2]
     assert not dist.is_initialized()
+
+
+async def test_it_uses_the_interface_that_reaches_the_peers_and_waits_for_a_late_one(
+    url, monkeypatch
+):
+    async def connect(*_):
+        return Route("lo")
+
+    async def work(group):
+        await asyncio.sleep(2.5 * group.rank)  # Longer than gloo had to connect.
+        return await group.all_gather(torch.tensor(group.rank))
+
+    _, memberships = await form(url, "ab")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr(RoundHandle, "connect", connect)
+    assert await on_each(memberships, work) == [[0, 1]] * 2
 
 
 async def test_mistakes_are_errors_on_every_rank_and_change_no_tensor(url):

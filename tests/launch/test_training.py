@@ -1,0 +1,58 @@
+"""`launch`, with workers that train."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from asyncrdzv import BlockingRendezvous, launch
+
+
+def counting(**options):
+    def main():
+        from asyncrdzv.torch import ElasticState, run_elastic
+
+        def train(membership, state):
+            while not state.done:
+                if state.crash and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                state.total, state.bonus = state.total + state.bonus, 0
+                state.report(size=membership.world_size)
+                time.sleep(0.01)
+                state.commit()
+            return state.total
+
+        state = ElasticState(total=0, bonus=0, crash=False, done=False)
+        return run_elastic(BlockingRendezvous.from_env(), train, state, **options)
+
+    return main
+
+
+async def test_shrinking_loses_no_step():
+    async with launch(counting(), nodes=2) as run:
+        reports = run.job.reports()
+        seen = [await anext(reports)]
+        first, _ = run.pids
+        await run.resize(1)
+        assert run.pids == [first]
+        await run.job.assign(bonus=5, done=False)
+        last = await run.job.assign(done=True)
+        seen += [report async for report in reports]
+        assert await run.wait() == 5
+        before, after = (await run.job.history()).rounds
+    assert [report.commit for report in seen] == list(range(seen[0].commit, last))
+    assert (before.world_size, after.world_size, before.commits_lost) == (2, 1, 0)
+    assert [ending.reason for ending in before.endings] == ["drained"]
+
+
+@pytest.mark.slow
+async def test_an_assignment_and_the_reports_outlast_the_death_of_the_only_worker(tmp_path):
+    run = await launch(counting(checkpoint_dir=tmp_path))
+    reports = run.job.reports()
+    await run.job.assign(bonus=1)
+    await anext(reports)
+    await run.job.assign(bonus=10, crash=True)
+    last = await run.job.assign(done=True)
+    assert [report async for report in reports][-1].commit == last - 1
+    assert await run.wait() == 11
