@@ -37,6 +37,7 @@ nav:
   - Training:
       - training.md
       - recovery.md
+      - checks.md
       - checkpoints.md
       - large.md
       - hangs.md

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from asyncrdzv._job import Event, History, Status
 from asyncrdzv._job import history as past
+from asyncrdzv._job.status import divergence
 from asyncrdzv._rendezvous import Node
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._runtime.text import printable
@@ -50,6 +51,7 @@ def job(status: Status) -> RenderableType:
         "progress": status.commits is not None and f"commit {status.commits:,}",
         "report": status.report,
         "last change": _last_change(status),
+        "replicas": printable(divergence(status)),
         "size": status.min_nodes and _size(status),
         "waiting for": _awaited(status),
     }.items():

@@ -36,6 +36,7 @@ class Status:
         coordinator: The id of the node that plans the rounds.
         change: What first disturbed the round.
         stall: The ranks that keep the others waiting in a collective, if any.
+        diverged: The last node in this run whose state differed from the majority's, if any.
         commits: How far `run_elastic` has come. Only `Job.status` asks for this.
         round_began: When the round formed, as from `time.time()`.
         last_change: Why the round before it ended.
@@ -60,6 +61,7 @@ class Status:
     coordinator: str | None = None
     change: Change | None = None
     stall: Stall | None = None
+    diverged: Ending | None = None
     commits: int | None = None
     round_began: float | None = None
     last_change: Ending | None = None
@@ -82,7 +84,12 @@ class Status:
         caption = f"Job {self.run_id}: {self.state}" + f", round {self.round}" * bool(self.round)
         caption += "" if self.commits is None else f", at commit {self.commits:,}"
         table = html_table(caption, ("rank", "node", "host", "state", "meta"), rows)
-        return table + "".join(html_text(str(each)) for each in (self.report, self.stall) if each)
+        notices = self.report, self.stall, divergence(self)
+        return table + "".join(html_text(str(each)) for each in notices if each)
+
+
+def divergence(status: Status) -> str:
+    return f"{status.diverged}: {status.diverged.detail}" if status.diverged else ""
 
 
 EventKind = Literal[

@@ -2,11 +2,13 @@
 
 import bisect
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from asyncrdzv._etcd import KeyValue
 from asyncrdzv._job.reports import batch_in
 from asyncrdzv._job.status import EventKind, Status
+from asyncrdzv._protocol.history import load_ending
 from asyncrdzv._protocol.records import (
     Changes,
     DamagedError,
@@ -20,6 +22,8 @@ from asyncrdzv._protocol.view import MemberView
 from asyncrdzv._rendezvous.job_handle import JobHandle, Listed
 from asyncrdzv._rendezvous.reports import Node, Stall, change_of, node_of, stall_of
 from asyncrdzv._runtime import log
+
+T = TypeVar("T")
 
 
 class _NodeList:
@@ -60,7 +64,8 @@ class JobView:
     def __init__(self, job: JobHandle, listed: Listed) -> None:
         self._job = job
         self._coordinator = _node_id(listed.get(job.keys.coordinator))
-        self._finding = _finding(listed.get(job.keys.stall_finding))
+        self._finding = _record(Finding.load, listed.get(job.keys.stall_finding))
+        self._diverged = _record(load_ending, listed.get(job.keys.diverged))
         self._lingers = job.keys.linger in listed
         self._reports = batch_in(listed.get(job.keys.reports))
         self._view = self._view_of(listed) if job.keys.run in listed else None
@@ -73,9 +78,11 @@ class JobView:
         if kv.key == keys.coordinator:
             self._coordinator = None if deleted else _node_id(kv)
         elif kv.key == keys.stall_finding:
-            shown, self._finding = self._stall(), None if deleted else _finding(kv)
+            shown, self._finding = self._stall(), None if deleted else _record(Finding.load, kv)
             if shown or self._stall():
                 yield "stalled", None
+        elif kv.key == keys.diverged:
+            self._diverged = None if deleted else _record(load_ending, kv)
         elif kv.key == keys.linger:
             self._lingers = not deleted
         elif kv.key == keys.reports:
@@ -142,6 +149,7 @@ class JobView:
             coordinator=self._coordinator,
             change=change_of(causes[0]) if causes else None,
             stall=self._stall(),
+            diverged=self._diverged,
             report=self._reports.reports[-1] if self._reports else None,
             round_began=round.origin.began if round.origin else None,
             last_change=round.origin.after if round.origin else None,
@@ -208,8 +216,8 @@ def _node_id(key: KeyValue | None) -> str | None:
     return None
 
 
-def _finding(key: KeyValue | None) -> Finding | None:
+def _record(load: Callable[[Any], T], key: KeyValue | None) -> T | None:
     with contextlib.suppress(DamagedError):
         if key:
-            return decode(Finding.load, key.key, key.value)
+            return decode(load, key.key, key.value)
     return None

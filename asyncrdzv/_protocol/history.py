@@ -42,12 +42,12 @@ class Ending:
     Attributes:
         reason: What happened to the node: `"died"`, `"hung"`, `"unreachable"`, `"preempted"`,
             `"drained"`, `"evicted"`, `"arrived"`, `"error"` (it raised one), `"unhealthy"` (it
-            failed a health check), `"left"`, or `"rejoined"` (it asked for a new round, as after a
-            collective's timeout). Or `"finished"` or `"resized"`, for the whole run. Later releases
-            may add more.
+            failed a health check), `"diverged"` (its state differed from the majority's), `"left"`,
+            or `"rejoined"` (it asked for a new round, as after a collective's timeout). Or
+            `"finished"` or `"resized"`, for the whole run. Later releases may add more.
         node_id: The node's name, or empty.
         host: Its host's name, or empty.
-        detail: The error, where it hung, or whom it could not reach.
+        detail: The error, where it hung, whom it could not reach, or which value differed.
     """
 
     reason: str
@@ -84,7 +84,7 @@ def load_failed_check(fields: Any) -> FailedCheck:
     return FailedCheck(float(fields["at"]), str(fields["host"]), str(fields["detail"]))
 
 
-def _load_ending(fields: Any) -> Ending:
+def load_ending(fields: Any) -> Ending:
     return Ending(*(str(fields[name]) for name in ("reason", "node_id", "host", "detail")))
 
 
@@ -98,7 +98,7 @@ class Origin(_Flat):
 
     @classmethod
     def load(cls, fields: Any) -> Self:
-        after = fields["after"] and _load_ending(fields["after"])
+        after = fields["after"] and load_ending(fields["after"])
         return cls(int(fields["slot"]), float(fields["began"]), after)
 
 
@@ -144,4 +144,4 @@ class EndRecord(_Flat):
 
     @classmethod
     def load(cls, fields: Any) -> Self:
-        return cls(float(fields["at"]), tuple(map(_load_ending, fields["endings"])))
+        return cls(float(fields["at"]), tuple(map(load_ending, fields["endings"])))

@@ -68,6 +68,7 @@ class JobKeys:
         self.change = self.control + b"change"
         self.finished = self.control + b"finished"
         self.ousted = self.control + b"ousted"
+        self.diverged = self.control + b"diverged"
         self.stall = self.control + b"stall/"
         self.stall_question = self.stall + b"question"
         self.stall_finding = self.stall + b"finding"

@@ -25,8 +25,8 @@ _SILENCE_SECONDS = 10.0
 _finished: dict[tuple[str, str], tuple[int, Deadline]] = {}
 
 
-def wait_for_the_others(round: RoundHandle) -> None:
-    """Meet the other ranks at the end of training, unless etcd is down."""
+def wait_for_the_others(round: RoundHandle) -> bool:
+    """Meet the other ranks at the end of training. False if etcd is down."""
     while True:
         try:
             bridge.block(round.barrier("asyncrdzv/returned", Deadline(_SILENCE_SECONDS)))
@@ -34,7 +34,8 @@ def wait_for_the_others(round: RoundHandle) -> None:
             continue
         except (EtcdConnectionError, OutcomeUnknownError) as error:
             log.warning("not waiting for the other ranks to return: %s", error)
-        return
+            return False
+        return True
 
 
 def finish_run(node: NodeHandle, token: int, linger: float) -> None:

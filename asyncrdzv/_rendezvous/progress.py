@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import Any, Self
 
-from attrs import frozen
+from attrs import asdict, frozen
 
 from asyncrdzv._etcd import KeyValue, Span, Watch, ops
-from asyncrdzv._protocol.history import ExitReason, Training
+from asyncrdzv._protocol.history import Ending, ExitReason, Training
 from asyncrdzv._protocol.records import REFUSAL_FORMAT, Member, Ousted, decode, encode
-from asyncrdzv._rendezvous.handles import RoundHandle
+from asyncrdzv._rendezvous.handles import NodeHandle, RoundHandle
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._runtime import bridge, log
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal
@@ -258,7 +258,7 @@ def members_in(kvs: Sequence[KeyValue]) -> list[Member]:
 
 def turn_away(round: RoundHandle, ranks: Sequence[int]) -> None:
     """Remove ranks that do not know of training protocols, and so would not leave."""
-    job, lease = round.job, round.store.session.scope.lease
+    job, lease = round.job, round.run_lease
     nodes = tuple(round.roster[rank].registration for rank in ranks)
     notice = encode(Ousted("evicted", nodes).dump() | {"format": REFUSAL_FORMAT})
     why = ExitReason("error", "it has another training protocol")
@@ -266,6 +266,20 @@ def turn_away(round: RoundHandle, ranks: Sequence[int]) -> None:
     parts.append(ops.put(job.keys.ousted, notice, lease))
     fence, deadline = [ops.written_at(job.keys.round, round.token)], round.store.deadline()
     bridge.block(job.connection.txn(fence, parts if nodes else [], deadline=deadline))
+
+
+def note_divergence(node: NodeHandle, round: RoundHandle, detail: str) -> None:
+    """Tell the history and `status` that this node's state is wrong, without waiting for that."""
+    job, config, reason = node.job, node.config, ExitReason.of("diverged", detail)
+    node.exit_intent.say(reason.reason, reason.detail)
+    fields = asdict(Ending(reason.reason, config.node_id, config.host, reason.detail))
+    note = ops.put(job.keys.diverged, encode(fields), round.run_lease)
+
+    async def write() -> None:
+        with contextlib.suppress(RendezvousError):
+            await job.connection.txn((), [note], deadline=Deadline(config.lease_ttl))
+
+    bridge.soon(write)
 
 
 def _short(node_id: str) -> int:

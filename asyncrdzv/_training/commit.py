@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from asyncrdzv._protocol.records import Settings
 from asyncrdzv._training.lifecycle import RoundEnd
+from asyncrdzv._training.replicas import Digests, find_differences
 from asyncrdzv.errors import ConfigError
 
 
@@ -20,6 +21,13 @@ class Vote(NamedTuple):
     stepping: int = False
     #: It has heard of a resize or has an operator's request, which a gather will then share.
     news: int = False
+    #: A checksum of the random numbers that it has drawn since the last commit, or 0.
+    draws: int = 0
+    #: The fields of `Digests`, for the part of the state that this commit compares.
+    trained: int = 0
+    shards: int = 0
+    other: int = 0
+    part: int = 0
 
 
 class CommitPlan(NamedTuple):
@@ -32,6 +40,9 @@ class CommitPlan(NamedTuple):
     stop: bool
     regroup: bool
     all_leave: bool
+    #: The ranks' fingerprints differ, so all of the state is compared before anything else.
+    compare: bool
+    same_draws: bool
 
     def end(self, leaving: bool) -> RoundEnd:
         """How the regroup ends the round for a rank."""
@@ -60,10 +71,13 @@ def after_vote(votes: Sequence[Vote], settings: Settings) -> CommitPlan:
     regroup = bool(broken_hosts) or any(vote.changed for vote in votes)
     # Beyond a maximum that was lowered, the highest ranks become spares.
     keeping_places = going_on[: settings.max_nodes] or staying
+    digests = {r: Digests(v.trained, v.shards, v.other, v.part) for r, v in enumerate(votes)}
     return CommitPlan(
         hand_on_to=keeping_places if regroup and len(keeping_places) < len(votes) else [],
         save=stop or any(vote.checkpoint_due for vote in votes),
         stop=stop,
         regroup=regroup,
         all_leave=not staying,
+        compare=bool(find_differences(digests)),
+        same_draws=len(votes) > 1 and {vote.draws for vote in votes} == {votes[0].draws or -1},
     )

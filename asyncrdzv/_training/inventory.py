@@ -57,6 +57,8 @@ class RankInventory(NamedTuple):
     #: The checkpoint that the snapshot was read from, until the rank trains on it.
     loaded: str = ""
     votes_before_step: bool = False
+    #: The `Checking` of replicas that it asks for.
+    checking: int = 0
     #: It has stood by while others trained, so the run must not begin anew.
     saw_training: bool = False
     failures: FailureCounts = FailureCounts()

@@ -65,6 +65,8 @@ class ExitFacts(NamedTuple):
     returned: bool = False
     sharded: bool = False
     has_on_stop: bool = False
+    #: Another rank has diverged, and is yet to get this state.
+    repairing: bool = False
     #: At that commit, the ranks have begun a checkpoint together, or found too few to stay.
     saved_together: bool = False
     stopped: bool = False
@@ -90,7 +92,7 @@ def plan_exit(facts: ExitFacts) -> ExitPlan:
     # Copies of shards are written only if their owners may have died before they wrote theirs.
     only_copies_left = facts.sharded and facts.saved_together and not cut_short
     return ExitPlan(
-        commit_again=unsaved and (facts.has_on_stop or facts.sharded),
+        commit_again=unsaved and (facts.has_on_stop or facts.sharded or facts.repairing),
         save=not (handed_over or only_copies_left),
         keep_place=facts.end in (RoundEnd.ALL_STOPPED, RoundEnd.SHARED_ERROR),
         roll_back=cut_short and not facts.returned,

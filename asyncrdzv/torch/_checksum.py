@@ -58,6 +58,8 @@ def _describe(tree: Any, known: Known | None = None) -> str:
         return f"{{{','.join(sorted(_describe(item, known) for item in items))}}}"
     if isinstance(tree, list | tuple):
         return f"[{','.join(_describe(item, known) for item in tree)}]"
+    if isinstance(tree, type):
+        return tree.__name__
     # A type that the user has allowed. Its pickle and its repr may differ between processes.
     if hasattr(tree, "tolist"):
         return _describe(tree.tolist())

@@ -105,3 +105,18 @@ def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
     if hasattr(tensor, "__tensor_flatten__"):
         return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
     return {name: each for name, each in vars(tensor).items() if isinstance(each, torch.Tensor)}
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether a tensor of a subclass has no memory of its own, as torch's pickling decides it."""
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return dispatches and not tensor.data_ptr()
+
+
+def make_wrapper(
+    kind: Any, shape: Any, stride: Any, dtype: torch.dtype, device: Any, requires_grad: bool
+) -> torch.Tensor:
+    wrapper: torch.Tensor = torch.Tensor._make_wrapper_subclass(
+        kind, shape, strides=stride, dtype=dtype, device=device, requires_grad=requires_grad
+    )
+    return wrapper

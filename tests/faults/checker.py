@@ -10,6 +10,7 @@ ROUNDING = 1e-9
 #: What the job's history may say of the victim of each of training.py's faults, if not "died".
 CAUSES = {
     "preempt": {"preempted"},
+    "flip_a_bit": {"diverged"},
     "unplug": {"died", "unreachable"},
     **{fault: {"unreachable"} for fault in ("cut_link", "isolate")},
     **{fault: set() for fault in ("pause", "lose_packets", "outage")},

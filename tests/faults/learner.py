@@ -1,13 +1,14 @@
 """The soak's training: a regression that learns so slowly that a wrong step shows to the end."""
 
 import itertools
+import signal
 import time
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
-from asyncrdzv import BlockingRendezvous
+from asyncrdzv import BlockingRendezvous, StateMismatchError
 from asyncrdzv._runtime import handle_of
 from asyncrdzv.torch import ElasticSampler, ElasticState, run_elastic
 from tests.torch.nodes import total
@@ -25,6 +26,8 @@ def learner(journal, url, name, least, most, *, timeout, steps=None, **settings)
     state = ElasticState(
         model=model, optimizer=optimizer, sampler=ElasticSampler(data, BATCH), step=0
     )
+    flips = []
+    signal.signal(signal.SIGUSR1, lambda *_: flips.append(1))
 
     def train(membership, state):
         roster = [[seat.node_id, seat.registration] for seat in handle_of(membership).roster]
@@ -39,6 +42,8 @@ def learner(journal, url, name, least, most, *, timeout, steps=None, **settings)
                 optimizer.zero_grad()
                 (torch.nn.functional.mse_loss(ddp(x), y) * state.sampler.weight).backward()
                 optimizer.step()
+                if flips:  # As faulty memory would.
+                    model.weight.data.view(torch.int64)[0, 0] ^= flips.pop() << 50
                 state.step += 1
                 state.commit()
                 if steps is None:
@@ -52,6 +57,8 @@ def learner(journal, url, name, least, most, *, timeout, steps=None, **settings)
         weights = run_elastic(rendezvous, train, state, timeout=timeout)
     except SystemExit as error:
         journal.note(name, "exited", code=error.code)
+    except StateMismatchError:
+        journal.note(name, "exited", code=1)
     else:
         if weights:
             journal.note(name, "done", step=state.step, weights=weights)

@@ -26,7 +26,7 @@ NODES, MIN_NODES, TTL = 4, 2, 5
 SETTINGS = {"lease_ttl": TTL, "last_call": 0.2, "timeout": 4}
 DECK = dict.fromkeys(
     [
-        *("kill", "preempt", "pause"),
+        *("kill", "preempt", "pause", "flip_a_bit"),
         *("unplug", "cut_link", "isolate", "firewalled_newcomer", "lose_packets"),
         *("outage", "kill_in_outage", "restore", "kill_while_full"),
     ],
@@ -108,6 +108,15 @@ class Training:
         self.crew.nodes[one].signal(signal.SIGSTOP)
         time.sleep(2)
         self.crew.nodes[one].signal(signal.SIGCONT)
+
+    def flip_a_bit(self, one):
+        """The first time, the node is repaired. The second time, it leaves."""
+        since = time.monotonic()
+        self.crew.nodes[one].signal(signal.SIGUSR1)
+        self.until("a flipped bit goes unseen", lambda: self.journal.read("round", since=since))
+        self.trains()
+        with self.replacing(one) as node:
+            node.signal(signal.SIGUSR1)
 
     def unplug(self, one):
         with self.harming(one), self.site.unplug(self.crew[one]):

@@ -11,6 +11,6 @@ def test_faults_of_the_network_break_no_rule():
 
 
 def test_training_under_faults_ends_with_undisturbed_weights():
-    history, found = training.run(0, 2, {"kill": 1, "unplug": 1})
+    history, found = training.run(0, 3, {"kill": 1, "unplug": 1, "flip_a_bit": 1})
     assert found == []
     assert {len(each["roster"]) for each in history if each["op"] == "round"} >= {3, 4}

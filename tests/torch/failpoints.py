@@ -28,3 +28,17 @@ def before(place, fault, *, skip=0, when=lambda *args: True):
         return real(*args)
 
     setattr(owner, name, with_fault)
+
+
+def after(place, fault, *, when=lambda *args: True):
+    """Call `fault` with the arguments of `place`, once that has done its work."""
+    owner, name = PLACES[place]
+    real = getattr(owner, name)
+
+    def with_fault(*args):
+        result = real(*args)
+        if when(*args):
+            fault(*args)
+        return result
+
+    setattr(owner, name, with_fault)

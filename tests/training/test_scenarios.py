@@ -6,6 +6,7 @@ progress …  /  recover                                what etcd says, and the 
 job min_nodes=2 …  /  votes - leaving changed         the settings, and the plan after a vote
 exit REGROUP holds_latest …                           how a rank with these facts leaves
 fail PEER 7 a b  /  begin a c                         a failed round at a commit, and the next one
+replicas a/x a/y b/x                                  each rank's digests: trained/other/part:shards
 protocols 1@5 0@0                                     the ranks that are refused
 """
 
@@ -24,6 +25,7 @@ from asyncrdzv._training.inventory import (
 )
 from asyncrdzv._training.lifecycle import AFTER, ExitFacts, RoundEnd, plan_exit
 from asyncrdzv._training.recovery import Holder, Progress, plan_recovery
+from asyncrdzv._training.replicas import Digests, find_differences
 from asyncrdzv._training.retries import Failure, RetryBudget
 
 
@@ -113,6 +115,13 @@ class Player:
     def roster(self, nodes):
         """A node's host is the first letter of its name."""
         return {name: name[0] for name in nodes}
+
+    def replicas(self, *words):
+        digests = {}
+        for rank, word in enumerate(words):
+            trained, other, shards = f"{word}//".split("/")[:3]
+            digests[rank] = Digests(trained, shards, other, shards.partition(":")[0])
+        return [line for each in find_differences(digests) for line in show(each)]
 
     def protocols(self, *words):
         return [f"refuse {foreign_ranks([*map(commit_id, words)])}"]

@@ -174,10 +174,13 @@ class CheckpointFolder:
         return None
 
     def _prune(self, commits: int) -> None:
-        for entry in [entry for entry in self.sound() if entry.commits < commits][:-1]:
-            folder = self.path / entry.name
-            manifest = _manifest(folder)
+        """Keep this checkpoint, the one before it, and the last whose weights are finite."""
+        manifests = {each: _manifest(self.path / each.name) for each in self.sound()}
+        finite = [each for each, facts in manifests.items() if facts and facts.get("finite", True)]
+        for entry in [entry for entry in manifests if entry.commits < commits][:-1]:
+            folder, manifest = self.path / entry.name, manifests[entry]
             own = manifest.get("run_id") == self._run_id and not folder.is_symlink()
+            own &= entry not in finite[-1:]
             if own and {*os.listdir(folder)} <= {*manifest["files"], checkpoint_format.MANIFEST}:
                 folder.rename(self.path / f"{self._scratch}{entry.commits}-{secrets.token_hex(4)}")
         for name in os.listdir(self.path):

@@ -30,6 +30,7 @@ from asyncrdzv.torch._compat import METADATA_GLOBALS
 from asyncrdzv.torch._snapshot.shards import Part
 from asyncrdzv.torch._state.registry import HEADER
 from asyncrdzv.torch._state.sharded import Stub, Targets
+from asyncrdzv.torch._state.windows import is_finite
 from asyncrdzv.torch._tensors.packing import Layout, Packed
 from asyncrdzv.torch._tensors.tree import leaves
 
@@ -67,7 +68,8 @@ def write(
     _write_file(folder / _LAYOUT, packed.layout.dump())
     _write_file(folder / _RANDOM, json.dumps(streams).encode())
     files |= {each.name: _size_and_crc(each) for each in folder.iterdir() if each.name not in files}
-    manifest = {"format": FORMAT, **facts, "files": files}
+    finite = _has_finite_weights(packed) and all(_note_in(share)["finite"] for share in shares)
+    manifest = {"format": FORMAT, **facts, "finite": finite, "files": files}
     _write_file(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
 
 
@@ -98,14 +100,15 @@ def write_share(folder: Path, parts: Mapping[int, Part]) -> None:
     writer.finish(
         dcp.Metadata({}, {index: each.shape for index, each in pieces.items()}), [results]
     )
-    note = {"parts": [*parts], "file": _size_and_crc(folder / _DATA)}
+    finite = all(map(is_finite, pieces.values()))
+    note = {"parts": [*parts], "file": _size_and_crc(folder / _DATA), "finite": finite}
     _write_file(folder / f"{_SHARE}.tmp", json.dumps(note).encode())
     (folder / f"{_SHARE}.tmp").rename(folder / _SHARE)
 
 
 def parts_in(share: Path) -> set[int]:
     try:
-        return set(json.loads((share / _SHARE).read_bytes())["parts"])
+        return set(_note_in(share)["parts"])
     except FileNotFoundError:
         return set()
 
@@ -204,7 +207,7 @@ def _take_shares(
     seen: set[MetadataIndex] = set()
     for number, share in enumerate(shares, 1):
         theirs, name = _read_metadata(share), f"__{number}_0.distcp"
-        files[name] = json.loads((share / _SHARE).read_bytes())["file"]
+        files[name] = _note_in(share)["file"]
         (share / _DATA).rename(folder / name)
         for index in theirs.storage_data.keys() - seen:
             place = dataclasses.replace(theirs.storage_data[index], relative_path=name)
@@ -217,6 +220,30 @@ def _take_shares(
         if sum(chunk.sizes.numel() for chunk in chunks) != math.prod(stub.shape):
             raise ValueError(f"the ranks' shards of state.{stub.key} do not add up to it")
     return files
+
+
+def _note_in(share: Path) -> Any:
+    return json.loads((share / _SHARE).read_bytes())
+
+
+def _has_finite_weights(packed: Packed) -> bool:
+    """Parameters must be finite. The other tensors of objects may be infinite, as masks are."""
+    header = packed.layout.outline[HEADER]
+    attached = header.get("attached", {"names": [], "details": {}})
+    objects = {*header["objects"], *attached["names"]}
+    parameters = {
+        *header["details"]["requires_grad"],
+        *attached["details"].get("requires_grad", ()),
+    }
+    for path, view in packed.layout.views_by_path().items():
+        tensor, is_parameter = (
+            view.of(packed.blocks[view.block]),
+            ".".join(map(str, path)) in parameters,
+        )
+        counts = is_parameter or path[0] in objects
+        if counts and not is_finite(tensor) and (is_parameter or tensor.isnan().any()):
+            return False
+    return True
 
 
 def _read_metadata(folder: Path) -> Any:

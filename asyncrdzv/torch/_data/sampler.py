@@ -1,6 +1,7 @@
 """A batch sampler whose place in the epoch does not depend on the world size."""
 
 import hashlib
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from numbers import Integral
 from typing import Any, TypeVar
@@ -18,6 +19,9 @@ T = TypeVar("T")
 
 _VERSION = 1
 _FIELDS = ("size", "batch_size", "shuffle", "seed", "drop_last", "epoch", "position")
+
+#: All that this process has.
+samplers: weakref.WeakSet["ElasticSampler"] = weakref.WeakSet()
 
 
 class ElasticSampler(Sampler[list[int]]):
@@ -57,6 +61,7 @@ class ElasticSampler(Sampler[list[int]]):
     ) -> None:
         if not isinstance(dataset, Sized):
             raise ConfigError(f"the dataset needs a length; a {type(dataset).__name__} has none")
+        samplers.add(self)
         self._size = len(dataset)
         self._place = None
         if num_replicas is not None or rank is not None:

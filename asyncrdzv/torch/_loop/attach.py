@@ -14,6 +14,7 @@ from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._snapshot.transfer import Move, transfer
 from asyncrdzv.torch._state import details, loader, placement
+from asyncrdzv.torch._state.comparison import check_load, sums_of
 from asyncrdzv.torch._state.registry import HEADER
 from asyncrdzv.torch._state.sharded import Stub, Targets
 from asyncrdzv.torch._tensors.packing import Layout, Packed, pack
@@ -46,6 +47,7 @@ class Attachments:
             self._take_from_rank_0(pack({name: tree[name] for name in (HEADER, *fresh)}), sharded)
         if saved:
             self._restore(registry.take_pending(saved))
+        self._context.pitfalls.check_objects(objects, handle_of(self._membership), group)
 
     def _check(self, objects: Mapping[str, Any], tree: Any, sharded: Mapping[str, Any]) -> None:
         for name, each in objects.items():
@@ -74,8 +76,7 @@ class Attachments:
         transfer(group, [Move(0, others, block) for block in packed.blocks])
         if group.rank:
             tree = map_leaves(packed.tree(), lambda x: sharded[s.key] if (s := Stub.at(x)) else x)
-            saved = tree.pop(HEADER)["attached"]["details"]
-            loader.load(self._registry.attached, tree, saved, {}, packed.layout)
+            self._load(tree, tree.pop(HEADER)["attached"]["details"], packed.layout, "rank 0")
 
     def _restore(self, pending: Packed) -> None:
         objects, packed = self._registry.attached, self._destinations(pending.layout)
@@ -93,10 +94,18 @@ class Attachments:
             writer.folder.read_shards(checkpoint, targets)
         elif targets and commit:
             self._shards.fill(commit, targets, self._group)
-        loader.load(objects, tree, saved, {}, packed.layout)
+        self._load(tree, saved, packed.layout, f"commit {self._registry.commits}")
         if commit and not (checkpoint or self._registry.pending):
             self._shards.replicate(commit, self._hosts, self._group)
             self._group.table()
+
+    def _load(self, tree: dict[str, Any], saved: Any, layout: Layout, source: str) -> None:
+        """Load some attached objects, and check that they have got what `tree` has."""
+        objects, before = self._registry.attached, sums_of(tree)
+        loader.load(objects, tree, saved, {}, layout)
+        details.drop_half_step({name: objects[name] for name in tree})
+        after = sums_of({name: objects[name].state_dict() for name in tree})
+        check_load(before, after, objects, source, may_grow=True)
 
     def _destinations(self, layout: Layout) -> Packed:
         """The memory to load into: the attached objects' own, where they have some that fits."""

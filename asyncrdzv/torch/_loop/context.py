@@ -10,7 +10,9 @@ from asyncrdzv._rendezvous.shard_holders import ShardHolders
 from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._training.retries import RetryBudget
 from asyncrdzv.torch._checkpoint.writer import CheckpointWriter
+from asyncrdzv.torch._loop.pitfalls import Pitfalls
 from asyncrdzv.torch._loop.preemption import PreemptionHandler
+from asyncrdzv.torch._loop.replicas import ReplicaChecker
 from asyncrdzv.torch._loop.steering import Steering
 from asyncrdzv.torch._snapshot.store import SnapshotStore
 from asyncrdzv.torch._state.registry import StateRegistry
@@ -37,6 +39,8 @@ class RunContext:
     progress: JobProgress
     holders: ShardHolders
     steering: Steering
+    replicas: ReplicaChecker
+    pitfalls: Pitfalls = field(factory=Pitfalls)
     retries: RetryBudget = field(factory=RetryBudget)
     preemption: PreemptionHandler = field(factory=PreemptionHandler)
     #: The last commits at which the ranks began a checkpoint together, and found too few to stay.

@@ -1,5 +1,6 @@
 """The start of a round: all ranks come to hold the state that `plan_recovery` chooses."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,13 +19,15 @@ from asyncrdzv._training.recovery import (
     WaitForHolders,
     plan_recovery,
 )
-from asyncrdzv.errors import ConfigError, StateLostError
+from asyncrdzv._training.replicas import Checking
+from asyncrdzv.errors import ConfigError, StateLostError, StateMismatchError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import Known, block_checksum, checksum
 from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._snapshot.shards import ShardSet
 from asyncrdzv.torch._snapshot.transfer import Move, transfer
+from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
 from asyncrdzv.torch._state.randomness import RandomState, reseed
 from asyncrdzv.torch._state.registry import HEADER
 from asyncrdzv.torch._tensors.packing import Layout, Packed
@@ -90,6 +93,7 @@ class Recovery:
             loaded=self._loaded[0],
             saw_training=context.progress.saw_training(),
             failures=context.retries.counts,
+            checking=context.replicas.wanted,
         )
         if folder:
             own = own._replace(folder=str(folder.path), damaged=sorted(folder.damaged))
@@ -135,15 +139,21 @@ class Recovery:
         try:
             if self._folder and self._round.rank == 0 and (loaded := self._folder.read(name)):
                 packed, streams = loaded
+                saved = sums_of({k: v for k, v in packed.tree().items() if k != HEADER})
                 with store.loading(packed.layout, dict(enumerate(packed.blocks)), own=False):
                     del loaded, packed
+                source = f"the checkpoint {name}"
+                check_load(saved, store.live_sums(), self._registry.values, source, may_grow=True)
                 store.keep()
                 self._loaded = name, streams
                 self._note_shards(name)
         except ConfigError as error:
             failure = error
-        text = self._group.gather(failure and str(failure))[0]
-        return _refused(failure or ConfigError(text)) if text else None
+        text, mismatch = self._group.gather(
+            [str(failure or ""), type(failure) is StateMismatchError]
+        )[0]
+        kind = StateMismatchError if mismatch else ConfigError
+        return _refused(failure or kind(text)) if text else None
 
     def _look_for_holders(self, commits: int, *, again: bool) -> list[Holder] | None:
         """The live nodes outside the round, until `join_timeout`. `None` if it has changed."""
@@ -169,10 +179,18 @@ class Recovery:
     def _restore(self, plan: Restore, ranks: Sequence[RankInventory]) -> NotRestored | None:
         context, store, me = self._context, self._store, self._round.rank
         context.retries.pool(plan.commits, [each.failures for each in ranks])
-        if me in plan.up_to_date:
-            store.roll_back()
-        if len(ranks) > 1 and (refusal := self._make_equal(plan)):
+        replicas, checking = context.replicas, Checking(min(each.checking for each in ranks))
+        known: Known = {}
+        saved = store.sums(known) if me in plan.up_to_date else None
+        replicas.begin_round(checking)
+        compares = checking and len(plan.up_to_date) > 1
+        if compares and replicas.compare(self._round, self._group, saved, in_recovery=True):
+            return NotRestored()
+        replicas.begin_round(checking)  # Whatever has differed is about to be equal.
+        sums = store.roll_back(saved, known) if me in plan.up_to_date else None
+        if len(ranks) > 1 and (refusal := self._make_equal(plan, sums, known)):
             return refusal
+        context.pitfalls.check_objects(self._registry.values, self._round, self._group)
         self._note_shards(plan.shards_in)
         store.shards.keep_only(store.inventory().shard_commit)
         if ranks[plan.source].loaded:
@@ -192,35 +210,32 @@ class Recovery:
         context.holders_due = None
         return None
 
-    def _make_equal(self, plan: Restore) -> NotRestored | None:
-        """Give the source's live state to each rank whose own differs, and compare the results."""
+    def _make_equal(self, plan: Restore, sums: Sums | None, known: Known) -> NotRestored | None:
+        """Give the source's live state to each rank whose own differs, and check the results."""
         group, me, source = self._group, self._round.rank, plan.source
-        known: Known = {}
-        live = self._registry.pack(self._registry.capture()[0]) if me in plan.up_to_date else None
-        sums = _checksums(live, known) if live else {}
-        digests = group.gather(checksum(sums) if live else None)
+        live = None if sums is None else self._registry.pack(self._registry.capture()[0])
+        digests = group.gather(checksum([sums, live.layout.outline[HEADER]]) if live else None)
         if not (stale := [r for r, digest in enumerate(digests) if digest != digests[source]]):
             return None
         self._transfer(plan, stale, live, known)
-        if me in stale:
-            sums = _checksums(self._registry.pack(self._registry.capture()[0]), None)
-        sums.pop(HEADER)
-        answers = group.gather(sums if me in (source, *stale) else None)
-        right = answers[source]
-        if differing := [name for name in sums | right if sums.get(name) != right.get(name)]:
-            return _refused(
-                ConfigError(
-                    f"{', '.join(f'state.{name}' for name in differing)} differs from that of "
-                    f"{self._name(source)} after the transfer, by its checksum, so this node does "
-                    "not train; check that load_state_dict restores all that state_dict gives, and "
-                    "that all nodes run the same code"
-                )
-            )
-        for rank in (wrong := [rank for rank in stale if answers[rank] != right]):
+        data = bytearray(json.dumps([*_as_text(sums).items()]).encode()) if me == source else None
+        data, failure = group.broadcast_bytes(data, source), None
+        try:
+            if me in stale:
+                right = {tuple(path): each for path, each in json.loads(data)}
+                own = _as_text(self._store.live_sums())
+                check_load(right, own, self._registry.values, self._name(source))
+        except StateMismatchError as error:
+            failure = error
+        for rank in (
+            wrong := [r for r, (failed,) in enumerate(group.table(bool(failure))) if failed]
+        ):
             log.warning("%s has diverged: its checksum differs, so it leaves", self._name(rank))
-        if not wrong and me in stale:
+        if wrong:
+            return _refused(failure) if failure else NotRestored()
+        if me in stale:
             self._store.keep()
-        return NotRestored() if wrong else None
+        return None
 
     def _transfer(self, plan: Restore, stale: list[int], live: Packed | None, known: Known) -> None:
         """Send the source's blocks to the `stale` ranks, except those that they have."""
@@ -256,5 +271,5 @@ def _refused(error: Exception) -> NotRestored:
     return NotRestored(RoundEnd.INTERRUPTED, error)
 
 
-def _checksums(packed: Packed, known: Known | None) -> dict[str, str]:
-    return {name: checksum(value, known) for name, value in packed.tree().items()}
+def _as_text(sums: Sums | None) -> Sums:
+    return {tuple(map(str, path)): each for path, each in (sums or {}).items()}

@@ -76,6 +76,8 @@ class Round:
         except (Exception, SystemExit) as raised:
             own = RoundEnd.ERROR if self._result.trained else RoundEnd.INTERRUPTED
             end, error = RoundEnd.FAILED if classify(raised) else own, raised
+        if failure := self._context.replicas.failure:
+            end, error = RoundEnd.INTERRUPTED, failure
         return self._result._replace(end=end, error=error)
 
     @hang_detector.scope("own work")
@@ -89,12 +91,18 @@ class Round:
         due = bool(writer and group.rank == 0 and writer.due and store.ready_to_pin())
         steering, changed = context.steering, self._membership.state != "current"
         own = Vote(changed, leaving, due, news=steering.begin_commit())
-        store.prepare(group)
-        votes = group.vote(own)
+        digests = context.replicas.fingerprints(*store.prepare(group), group.rank)
+        draws = context.pitfalls.draws(store.newest_random)
+        votes = group.vote(own._replace(draws=draws, **digests._asdict()))
         store.publish()
         news = steering.exchange(group) if any(vote.news for vote in votes) else None
         plan = after_vote(votes, steering.settings)
         self._note_commit(record=store.commits == 1 or plan.stop)
+        context.pitfalls.note_draws(same=plan.same_draws)
+        context.pitfalls.check_weights(context.registry.everything, store.commits)
+        saves = plan.save or bool(news and (news.save or news.call_hook))
+        if (plan.compare or saves) and self._finds_a_diverged_rank(expected=plan.compare):
+            raise _Unwind(RoundEnd.REGROUP)
         if plan.hand_on_to and (shards := store.inventory().shard_commit):
             store.shards.hand_on(shards, plan.hand_on_to, group)
         if plan.save or (news and news.save):
@@ -145,6 +153,7 @@ class Round:
         try:
             with context.store.training(self._group, self._round.token, all_vote=all_vote):
                 self._save_before_another_try()
+                context.pitfalls.draws(context.store.newest_random)
                 self._note_commit(record=True, is_new=False)
                 self._result = self._result._replace(trained=True)
                 value = train()
@@ -163,7 +172,9 @@ class Round:
         self._result = self._result._replace(returned=True, value=value)
         hang_detector.enter("returned")
         context.steering.flush_reports()
-        self._finish_together()
+        if not self._finish_together():
+            self._leave_together()
+            return RoundEnd.REGROUP, None
         context.steering.finish()
         return RoundEnd.DONE, None
 
@@ -188,6 +199,13 @@ class Round:
         blocks = store.large_blocks() if self._group.rank == 0 else {}
         self._context.progress.note_commit(store.commits, blocks, record=record)
         hang_detector.note_commit() if is_new else hang_detector.note_level()
+
+    def _finds_a_diverged_rank(self, *, expected: bool = False) -> bool:
+        """Compare all of the last commit."""
+        replicas, group = self._context.replicas, self._group
+        if not (replicas.is_on and group.world_size > 1):
+            return False
+        return replicas.compare(self._round, group, self._context.store.sums(), expected=expected)
 
     def _save_together(self) -> None:
         context = self._context
@@ -235,20 +253,25 @@ class Round:
             return True
         return False
 
-    def _finish_together(self) -> None:
-        """Save the last commit, and wait for every rank, however long it takes to return."""
-        context, can_meet = self._context, self._can_meet_without_etcd()
-        if context.writer:
-            if can_meet:
-                self._group.meet(None)
-                self._save_together()
-            else:
-                context.writer.start(context.store.pin())
-            context.writer.wait()
-        if can_meet:
-            self._group.meet(None)
-        else:
-            wait_for_the_others(self._round)
+    def _finish_together(self) -> bool:
+        """Compare the last commit, and save it. False if a rank has to be repaired first."""
+        writer = self._context.writer
+        can_talk = self._meet_at_the_end() and dist.is_initialized()
+        if can_talk and self._finds_a_diverged_rank():
+            return False
+        if writer:
+            self._save_together() if can_talk else writer.start(self._context.store.pin())
+            writer.wait()
+        if writer or can_talk:
+            self._meet_at_the_end()
+        return True
+
+    def _meet_at_the_end(self) -> bool:
+        """Wait for every rank, however long it takes. False if that needs etcd, which is down."""
+        if not self._can_meet_without_etcd():
+            return wait_for_the_others(self._round)
+        self._group.meet(None)
+        return True
 
     def _can_meet_without_etcd(self) -> bool:
         # `train` may have destroyed the group, as scripts for torchrun do at their end.

@@ -15,13 +15,20 @@ from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline, Duration, seconds, timeout_seconds
 from asyncrdzv._training.lifecycle import AFTER, ExitFacts, ExitPlan, RoundEnd, RunState, plan_exit
 from asyncrdzv._training.retries import Failure
-from asyncrdzv.errors import ConfigError, JobFinishedError, JoinTimeoutError, StateLostError
+from asyncrdzv.errors import (
+    ConfigError,
+    JobFinishedError,
+    JoinTimeoutError,
+    StateLostError,
+    StateMismatchError,
+)
 from asyncrdzv.torch import _compat
 from asyncrdzv.torch._c10d.failures import classify
 from asyncrdzv.torch._c10d.group import clean_backend, group_timeout
 from asyncrdzv.torch._checkpoint.writer import CheckpointWriter
 from asyncrdzv.torch._loop.context import RunConfig, RunContext
 from asyncrdzv.torch._loop.preemption import Preempted
+from asyncrdzv.torch._loop.replicas import ReplicaChecker
 from asyncrdzv.torch._loop.round import Round, RoundResult
 from asyncrdzv.torch._loop.state import ElasticState
 from asyncrdzv.torch._loop.steering import Steering
@@ -53,6 +60,7 @@ def run_elastic(
     on_stop: Callable[[], object] | None = None,
     on_checkpoint: Callable[[], object] | None = None,
     assignable: Collection[str] | None = None,
+    check_replicas: bool = True,
 ) -> T | None:
     """Call `train(membership, state)` in a process group, and again after each change.
 
@@ -81,12 +89,15 @@ def run_elastic(
         on_checkpoint: For checkpoints of your own. Every rank calls it in the commit after a
             `Job.checkpoint`, which gives the path that it returns on rank 0.
         assignable: The names that `Job.assign` may set. By default, all that hold plain values.
+        check_replicas: Compare a part of the ranks' states at each commit. A rank whose weights
+            differ from the majority's gets theirs; any other difference gets a warning.
 
     Returns:
         What `train` returned, or `None` if the run ended without this node.
 
     Raises:
         StateLostError: The run has trained, and neither a node nor a checkpoint has that state.
+        StateMismatchError: A load has not given back what was saved, or this rank keeps diverging.
         SystemExit: With code 143, at the first commit after a SIGTERM or a drain.
     """
     if not isinstance(rendezvous, BlockingRendezvous):
@@ -102,8 +113,9 @@ def run_elastic(
         isinstance(assignable, str) or not isinstance(assignable, Collection)
     ):
         raise ConfigError(f"assignable must be a list of names, not {assignable!r}")
-    if not isinstance(copy_weights, bool):
-        raise ConfigError(f"copy_weights must be True or False, not {copy_weights!r}")
+    for name, flag in ("copy_weights", copy_weights), ("check_replicas", check_replicas):
+        if not isinstance(flag, bool):
+            raise ConfigError(f"{name} must be True or False, not {flag!r}")
     if (hang_seconds := timeout_seconds("hang_timeout", hang_timeout)) < _LEAST_HANG_TIMEOUT:
         raise ConfigError(
             f"hang_timeout must be at least {_LEAST_HANG_TIMEOUT} s, or None, not {hang_seconds:g}"
@@ -123,9 +135,9 @@ def run_elastic(
     config = RunConfig(backend, limit, hang_seconds, node.config.join_timeout, linger, on_stop)
     progress = JobProgress(node.job, train_can_resume=on_stop is not None)
     steering = Steering(node, registry, writer, on_checkpoint, assignable, limit.total_seconds())
-    context = RunContext(
-        config, registry, store, writer, progress, ShardHolders(node, progress), steering
-    )
+    replicas = ReplicaChecker(node, registry, store, enabled=check_replicas)
+    holders = ShardHolders(node, progress)
+    context = RunContext(config, registry, store, writer, progress, holders, steering, replicas)
     return cast(T | None, Run(rendezvous, train, state, context).to_the_end())
 
 
@@ -290,6 +302,7 @@ class Run:
                 returned=bool(self._trained and self._trained.returned),
                 sharded=bool(store.inventory().shard_commit),
                 has_on_stop=context.config.on_stop is not None,
+                repairing=context.replicas.repairing,
                 saved_together=context.saved_at == store.commits,
                 stopped=context.stopped_at == store.commits,
             )
@@ -312,7 +325,7 @@ class Run:
         if store.snapshot:  # A later `run_elastic` attaches objects to it.
             self._context.registry.set_pending(store.snapshot.packed)
         if plan.roll_back:
-            after_leaving.callback(store.roll_back)
+            after_leaving.callback(_roll_back, store)
 
     def _has_checkpoint(self) -> bool:
         with contextlib.suppress(OSError):
@@ -327,6 +340,14 @@ class Run:
             f"({self._context.config.join_timeout:g} s); start the nodes again to train from the "
             "beginning, with checkpoint_dir to survive this"
         )
+
+
+def _roll_back(store: SnapshotStore) -> None:
+    """On the way out, where an error would hide the reason for leaving."""
+    try:
+        store.roll_back()
+    except StateMismatchError as error:
+        log.warning("the state is not that of its last commit: %s", error)
 
 
 def _release_frames(error: BaseException | None) -> None:

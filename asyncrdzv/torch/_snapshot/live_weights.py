@@ -15,7 +15,7 @@ from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._checksum import block_checksum
 from asyncrdzv.torch._compat import collectives_begun, write_count
-from asyncrdzv.torch._state.details import Values, named_parameters
+from asyncrdzv.torch._state.details import Values, named_parameters, renormed_weights
 from asyncrdzv.torch._state.registry import StateRegistry
 from asyncrdzv.torch._tensors.packing import has_plain_memory, memory_of
 from asyncrdzv.torch._tensors.tree import is_tensor, leaves
@@ -199,15 +199,13 @@ class MutationGuard:
 def _weights(values: Values) -> dict[str, torch.Tensor]:
     """Parameters and optimizer state, except what a forward pass is meant to change."""
     found = named_parameters(values)
-    renormed = set()
+    renormed: set[int] = set()
     for name, value in values.items():
         if isinstance(value, Optimizer):
             for path, leaf in leaves(value.state_dict().get("state"), (name, "state")):
                 found[".".join(map(str, path))] = leaf
         elif isinstance(value, nn.Module):
-            for module in value.modules():
-                if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm:
-                    renormed.add(id(module.weight))
+            renormed.update(map(id, renormed_weights(value)))
     return {
         name: each
         for name, each in found.items()

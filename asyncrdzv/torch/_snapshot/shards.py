@@ -14,7 +14,7 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives, bytes_of, tensor_of
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._snapshot.pool import BufferPool
-from asyncrdzv.torch._snapshot.transfer import Move, transfer
+from asyncrdzv.torch._snapshot.transfer import Move, transfer, transfer_checked
 from asyncrdzv.torch._state.sharded import Targets, box_of, dtype_name, dtype_named
 from asyncrdzv.torch._tensors.tree import local_of
 
@@ -146,8 +146,10 @@ class ShardStore:
             if source == target:
                 place.copy_(piece)
             else:
-                moves.append(Move(source, (target,), piece if source == me else place))
-        transfer(group, moves, over_gloo=True)
+                moves.append(
+                    Move(source, (target,), piece if source == me else place, f"state.{key}")
+                )
+        transfer_checked(group, moves)
 
     def _survey(self, commit: CommitId, group: Collectives) -> tuple[ShardSet, plans.Holders]:
         shards = self.sets[commit]
@@ -170,8 +172,10 @@ class ShardStore:
         blocks |= {
             copy: self._pool.take((n, False) for n in sizes[copy].tolist()) for copy in coming
         }
-        moves = [Move(c.source, (c.target,), block) for c in mine for block in blocks[c]]
-        transfer(group, moves, over_gloo=True)
+        name = f"a replica of the shards of commit {shards.commit.number}"
+        transfer_checked(
+            group, [Move(c.source, (c.target,), b, name) for c in mine for b in blocks[c]]
+        )
         for copy in coming:
             held[copy.part] = Part.load(bytes_of(blocks[copy][0]), blocks[copy][1])
 

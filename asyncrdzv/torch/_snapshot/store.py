@@ -11,10 +11,12 @@ from attrs import evolve, field, frozen
 from asyncrdzv._runtime import log
 from asyncrdzv._training.inventory import CommitId, RankInventory
 from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._checksum import Known
 from asyncrdzv.torch._snapshot.live_weights import LiveWeights, MutationGuard
 from asyncrdzv.torch._snapshot.offload import Offload
 from asyncrdzv.torch._snapshot.pool import BufferPool, kind_of, large_blocks
 from asyncrdzv.torch._snapshot.shards import ShardSet, ShardStore
+from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
 from asyncrdzv.torch._state.details import Structure
 from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._state.registry import HEADER, StateRegistry
@@ -93,6 +95,10 @@ class SnapshotStore:
         """The number of the commit that this rank holds, or -1 if it holds none."""
         return self.snapshot.commits if self.snapshot else -1
 
+    @property
+    def newest_random(self) -> RandomState:
+        return next(reversed(self.random.values()))
+
     def inventory(self) -> RankInventory:
         own = RankInventory(None, self.token, None, self.shards.inventory())
         if snapshot := self.snapshot:
@@ -120,8 +126,11 @@ class SnapshotStore:
                 )
                 self._snapshot = None
 
-    def prepare(self, group: Collectives) -> None:
-        """Do all of a commit that can fail, and send the replicas. The last commit stays whole."""
+    def prepare(self, group: Collectives) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Do all of a commit that can fail, and send the replicas. The last commit stays whole.
+
+        Returns the live state, and its sharded tensors.
+        """
         commit = CommitId(self._registry.commits + 1, self.token)
         self._weights.check()
         tree, sharded = self._registry.capture_checked(commit)
@@ -131,6 +140,7 @@ class SnapshotStore:
             self.shards.stage(commit, sharded, group)
         if self._weights.have_stepped:  # There is no way back, whatever the vote brings.
             self.publish()
+        return tree, sharded
 
     def publish(self) -> None:
         """Make the prepared commit the one that this rank holds, and drop the one before."""
@@ -146,13 +156,36 @@ class SnapshotStore:
         self._copy(*self._allocate(self._registry.capture_checked()[0]))
         self._offload.wait()
 
-    def roll_back(self) -> None:
-        """Make the live state the snapshot's again."""
-        if snapshot := self.snapshot:
-            self._registry.restore_structure(snapshot.structure)
-            with self.loading(snapshot.packed.layout, dict(enumerate(snapshot.packed.blocks))):
-                pass
-            self._registry.set_pending(snapshot.packed)
+    def discard(self) -> None:
+        self._snapshot = None
+
+    def sums(self, known: Known | None = None) -> Sums | None:
+        """The checksums of the snapshot, if there is one."""
+        if not (self.snapshot and self._offload.wait()):
+            return None
+        return sums_of(_without_header(self.snapshot.packed.tree()), known)
+
+    def live_sums(self, known: Known | None = None) -> Sums:
+        return sums_of(_without_header(self._registry.capture()[0]), known)
+
+    def roll_back(self, saved: Sums | None = None, known: Known | None = None) -> Sums:
+        """Make the live state the snapshot's again, check that, and return its checksums.
+
+        `saved` and `known` spare it work, if the caller has asked for `sums` already.
+        """
+        if not (snapshot := self.snapshot):
+            return {}
+        known = {} if known is None else known
+        saved = saved or self.sums(known) or {}
+        self._registry.restore_structure(snapshot.structure)
+        with self.loading(snapshot.packed.layout, dict(enumerate(snapshot.packed.blocks))):
+            pass
+        self._registry.set_pending(snapshot.packed)
+        if self._weights.shared:  # The load may have written to that memory.
+            known.clear()
+        live = self.live_sums(known)
+        check_load(saved, live, self._registry.values, f"commit {snapshot.commits}")
+        return live
 
     @contextlib.contextmanager
     def loading(
@@ -254,6 +287,10 @@ class SnapshotStore:
         self._pool.clear()
         if self._registry.pending:
             self._registry.set_pending(snapshot.packed)
+
+
+def _without_header(tree: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in tree.items() if name != HEADER}
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:

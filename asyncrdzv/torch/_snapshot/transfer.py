@@ -1,12 +1,15 @@
 """Moving tensors between ranks. Whole snapshots, replicas and pieces of shards all go this way."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from asyncrdzv._runtime import log
+from asyncrdzv.errors import StaleRoundError
 from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._checksum import block_checksum
 
 # From this size on a tensor travels by itself, which saves copying it.
 _LARGE_BYTES = 2**18
@@ -23,6 +26,8 @@ class Move(NamedTuple):
     source: int
     targets: tuple[int, ...]
     tensor: torch.Tensor
+    #: What to call a shard that arrives damaged.
+    name: str = ""
 
 
 def transfer(collectives: Collectives, moves: Iterable[Move], *, over_gloo: bool = False) -> None:
@@ -32,7 +37,7 @@ def transfer(collectives: Collectives, moves: Iterable[Move], *, over_gloo: bool
     """
     me, device = collectives.rank, "cpu" if over_gloo else collectives.device
     routes: dict[tuple[int, tuple[int, ...]], list[torch.Tensor]] = {}
-    for source, targets, tensor in moves:
+    for source, targets, tensor, _ in moves:
         if targets and tensor.numel() and (me == source or me in targets):
             routes.setdefault((source, targets), []).append(tensor)
     for batches in itertools.zip_longest(*map(_batches, routes.values()), fillvalue=[]):
@@ -55,6 +60,30 @@ def transfer(collectives: Collectives, moves: Iterable[Move], *, over_gloo: bool
                 tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
     if not over_gloo:
         collectives.confirm()
+
+
+def transfer_checked(collectives: Collectives, moves: Sequence[Move]) -> None:
+    """Move shards over gloo, with their checksums. A damaged one fails the round."""
+    me, routes = collectives.rank, dict[tuple[int, tuple[int, ...]], list[Move]]()
+    for move in moves:
+        routes.setdefault(move[:2], []).append(move)
+    sums = {
+        route: torch.tensor([_checksum(m) if route[0] == me else 0 for m in its], device="cpu")
+        for route, its in routes.items()
+    }
+    transfer(
+        collectives, [*moves, *(Move(*route, each) for route, each in sums.items())], over_gloo=True
+    )
+    for route, its in routes.items():
+        for move, right in zip(its, sums[route].tolist(), strict=True):
+            if move.source != me and _checksum(move) != right:
+                text = f"{move.name} was damaged on its way from rank {move.source}"
+                log.warning("%s, so the ranks go back to their last commit", text)
+                raise StaleRoundError(f"{text}; check both hosts' memory and network")
+
+
+def _checksum(move: Move) -> int:
+    return block_checksum(_as_bytes(move.tensor.contiguous()))
 
 
 def _batches(tensors: list[torch.Tensor]) -> Iterator[list[_Message]]:

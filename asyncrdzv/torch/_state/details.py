@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch.nn import Module, Parameter
+from torch.nn import Embedding, EmbeddingBag, Module, Parameter
 from torch.optim import Optimizer
 
 from asyncrdzv._runtime import log
@@ -13,7 +13,8 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._compat import module_tables, unsaved_buffers, write_count
 from asyncrdzv.torch._data.sampler import ElasticSampler, epoch_end_of, pass_epoch_end
-from asyncrdzv.torch._tensors.tree import is_tensor, leaves, local_of, map_leaves
+from asyncrdzv.torch._tensors.subclasses import is_subclass
+from asyncrdzv.torch._tensors.tree import is_dtensor, is_tensor, leaves, local_of, map_leaves
 
 T = TypeVar("T")
 Values = Mapping[str, Any]
@@ -23,6 +24,18 @@ _SMALL = 4096
 
 def has_state(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def is_loader(value: object) -> bool:
+    """Whether it iterates over one rank's data. Not all such classes derive from torch's."""
+    names = (kind.__name__ for kind in type(value).__mro__)
+    return has_state(value) and any(name.endswith(("Loader", "IterableDataset")) for name in names)
+
+
+def renormed_weights(module: Module) -> list[torch.Tensor]:
+    """The parameters that a forward pass changes."""
+    layers = (each for each in module.modules() if isinstance(each, Embedding | EmbeddingBag))
+    return [layer.weight for layer in layers if layer.max_norm]
 
 
 def describe(values: Values, whole_state: Values) -> dict[str, Any]:
@@ -132,8 +145,10 @@ def mend_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], *, exact: boo
             state = optimizer.state.get(parameter, {})
             for key, was in saved["state"].get(index, {}).items():
                 now = state.get(key)
-                if isinstance(was, str):  # torch takes text for a container, and garbles it.
-                    state[key] = was
+                # torch takes text for a container, and garbles it. Subclasses it may dequantize.
+                if isinstance(was, str) or (is_subclass(was) and not is_dtensor(was) and exact):
+                    optimizer.state[parameter][key] = was
+                    continue
                 if not (isinstance(now, torch.Tensor) and isinstance(was, torch.Tensor)):
                     continue
                 if exact and was.dtype != now.dtype:
@@ -144,10 +159,15 @@ def mend_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], *, exact: boo
 
 
 def drop_half_step(values: Values) -> None:
-    """Forget what a step that was cut short has left: gradients, and a scaler's stage."""
+    """Forget what a step that was cut short has left: gradients, and a scaler's marks."""
     for _, part in parts_of(values, object):
         if isinstance(part, Module | Optimizer):
             part.zero_grad()
+        if isinstance(part, Optimizer):
+            # A scaler sets these for a fused step, on the optimizer inside if it is Accelerate's.
+            for each in part, getattr(part, "optimizer", part):
+                vars(each).pop("grad_scale", None)
+                vars(each).pop("found_inf", None)
         elif isinstance(part, torch.amp.GradScaler) and part.is_enabled():
             with contextlib.suppress(AssertionError):  # It has never scaled anything.
                 part.update(float(part.get_scale()))

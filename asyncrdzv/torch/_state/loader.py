@@ -12,13 +12,14 @@ from asyncrdzv.torch._state import details, placement
 from asyncrdzv.torch._state.details import has_state
 from asyncrdzv.torch._state.sharded import Stub, Targets, box_of
 from asyncrdzv.torch._tensors.packing import Layout
+from asyncrdzv.torch._tensors.subclasses import copy_into, fits, is_subclass
 from asyncrdzv.torch._tensors.tree import (
     Path,
     is_dtensor,
     is_tensor,
     leaves,
     local_of,
-    map_tensors,
+    map_leaves,
     map_with_paths,
 )
 
@@ -62,12 +63,16 @@ def load(
         given = {path: tensor for path, tensor in given.items() if path not in parted}
     for name in modules:
         _load_object(values, name, tree[name], saved)
+        _complete_subclasses(modules[name], tree[name])
     plain = {name: value for name, value in tree.items() if name not in objects}
     plain = _load_plain(plain, details.named_parameters(values), given, ties)
     # Optimizers come after the parameters that they hold.
     for name in (name for name in objects if name not in modules):
-        _load_object({**values, **plain}, name, tree[name], saved)
-        if isinstance(objects[name], Optimizer):
+        is_optimizer, state = isinstance(objects[name], Optimizer), tree[name]
+        if is_optimizer and layout:  # Subclasses, which torch might fail to cast, are put in after.
+            state = map_leaves(state, lambda leaf: None if _is_own_subclass(leaf) else leaf)
+        _load_object({**values, **plain}, name, state, saved)
+        if is_optimizer:
             details.mend_optimizer(objects[name], tree[name], exact=layout is not None)
     if saved:
         details.restore_modes(objects | plain, saved)
@@ -133,6 +138,17 @@ def _load_object(
         ) from error
 
 
+def _complete_subclasses(module: Module, tree: Mapping[str, Any]) -> None:
+    if any(map(_is_own_subclass, tree.values())):
+        for key, tensor in (*module.named_parameters(), *module.named_buffers()):
+            if _is_own_subclass(tensor) and fits(tree.get(key), tensor):
+                copy_into(tensor, tree[key])
+
+
+def _is_own_subclass(leaf: object) -> bool:
+    return is_subclass(leaf) and not is_dtensor(leaf)
+
+
 def _load_plain(
     plain: dict[str, Any],
     parameters: dict[str, torch.Tensor],
@@ -142,19 +158,11 @@ def _load_plain(
     live: dict[int, torch.Tensor] = {}
     for path, leaf in leaves(plain):
         name = ".".join(map(str, path))
-        if path in given and _fits(leaf, given[path]):
-            with torch.no_grad():  # In place, since an optimizer may hold this tensor.
-                live[id(leaf)] = given[path].copy_(leaf)
+        if path in given and fits(leaf, given[path]):
+            copy_into(given[path], leaf)  # In place, since an optimizer may hold this tensor.
+            live[id(leaf)] = given[path]
         elif name in ties and ties[name] in parameters:
             live[id(leaf)] = parameters[ties[name]]
         if isinstance(leaf, torch.Tensor):
             parameters[name] = live.get(id(leaf), leaf)
-    return map_tensors(plain, lambda tensor: live.get(id(tensor), tensor))  # type: ignore[no-any-return]
-
-
-def _fits(source: object, target: torch.Tensor) -> bool:
-    return (
-        isinstance(source, torch.Tensor)
-        and source.layout == target.layout == torch.strided
-        and (source.shape, source.dtype) == (target.shape, target.dtype)
-    )
+    return map_leaves(plain, lambda leaf: live.get(id(leaf), leaf))  # type: ignore[no-any-return]

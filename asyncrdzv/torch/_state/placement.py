@@ -41,7 +41,7 @@ def find_slots(values: Mapping[str, Any], given: Mapping[Path, torch.Tensor]) ->
                 # A module that saves something else under this name knows best how to load it.
                 if is_tensor(tensor) and _same_memory(saved.get(key), tensor):
                     slots[name, key] = Slot(tensor, owner)
-    return slots | {path: Slot(tensor, None) for path, tensor in given.items()}
+    return slots | {path: Slot(tensor, None) for path, tensor in given.items() if is_tensor(tensor)}
 
 
 def destinations(

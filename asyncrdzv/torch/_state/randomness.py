@@ -3,10 +3,13 @@
 import hashlib
 import random
 import sys
+import zlib
 from typing import Any, Self
 
 import torch
 from attrs import frozen
+
+from asyncrdzv.torch._checksum import checksum
 
 
 @frozen(eq=False)
@@ -35,6 +38,19 @@ class RandomState:
         random.setstate(self.python)
         if self.numpy and (numpy := _numpy_random()):
             numpy.set_state(self.numpy)
+
+    def drawn_since(self, before: "RandomState") -> int:
+        """A checksum of the generators that have moved, or 0 if none has."""
+        pairs = zip(self._as_bytes(), before._as_bytes(), strict=True)  # noqa: SLF001
+        moved = [now for now, then in pairs if now != then]
+        return zlib.crc32(b"".join(moved)) + 1 if moved else 0
+
+    def _as_bytes(self) -> list[bytes]:
+        torchs = [
+            b"" if each is None else checksum(each).encode() for each in (self.cpu, self.cuda)
+        ]
+        numpy = self.numpy[1].tobytes() + b"%d" % self.numpy[2] if self.numpy else b""
+        return [*torchs, b"%d" % hash(self.python[1]), numpy]
 
     def dump(self) -> dict[str, Any]:
         """For JSON."""

@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 
 from asyncrdzv._training.shards import Box
 from asyncrdzv.errors import ConfigError
-from asyncrdzv.torch._compat import local_chunk
-from asyncrdzv.torch._tensors.tree import Path, is_dtensor, leaves, map_with_paths
+from asyncrdzv.torch._compat import inner_tensors, local_chunk
+from asyncrdzv.torch._tensors.subclasses import is_subclass
+from asyncrdzv.torch._tensors.tree import Path, is_dtensor, leaves, local_of, map_with_paths
 
 #: By key: the region of a sharded tensor that this rank wants, and the memory for it.
 Targets = dict[str, tuple[Box, torch.Tensor]]
@@ -92,6 +93,14 @@ def check_optimizer(name: str, optimizer: Optimizer) -> None:
 
 
 def _check_placements(path: Path, tensor: Any) -> None:
+    if is_subclass(local := local_of(tensor)):
+        forms = [(each.shape, each.dtype) for each in inner_tensors(local).values()]
+        if forms not in ([], [(local.shape, local.dtype)]):  # It is more than a view of one tensor.
+            raise ConfigError(
+                f"state.{'.'.join(map(str, path))} is sharded, and its shards are of the subclass "
+                f"{type(local).__name__}, which asyncrdzv cannot reshard; use plain tensors there, "
+                "as torch.optim.AdamW does, or do not shard the model"
+            )
     for placement in tensor.placements:
         if type(placement).__name__ not in ("Shard", "Replicate"):
             raise ConfigError(

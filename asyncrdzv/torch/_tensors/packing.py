@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from attrs import evolve, frozen
 
+from asyncrdzv.torch._tensors.subclasses import CLASS, flatten, is_subclass, unflatten
 from asyncrdzv.torch._tensors.tree import (
     Path,
     dumps,
@@ -100,7 +101,7 @@ class Packed:
                 return torch.nn.Parameter(tensor, view.requires_grad)
             return tensor.requires_grad_(view.requires_grad)
 
-        return map_leaves(self.layout.outline, fill)
+        return _with_subclasses(map_leaves(self.layout.outline, fill))
 
     def select(self, names: Sequence[str]) -> "Packed":
         """Some of the state's entries, in the same memory."""
@@ -116,6 +117,8 @@ def pack(tree: Any, source: Packed | None = None) -> Packed:
     tensors: list[torch.Tensor] = []
 
     def take_out(leaf: Any) -> Any:
+        if is_subclass(leaf):
+            return map_leaves(flatten(leaf), take_out)
         if not (is_tensor(leaf) and has_plain_memory(leaf)):
             return _own_copy(leaf)
         tensors.append(leaf)
@@ -200,6 +203,17 @@ def _overlapping(tensors: list[torch.Tensor]) -> list[tuple[int, int, list[int]]
             runs.append((start, end, [index]))
         last = device, storage
     return sorted(runs, key=lambda run: min(run[2]))
+
+
+def _with_subclasses(tree: Any) -> Any:
+    """`tree`, with a tensor in place of each dict that `flatten` has made."""
+    if type(tree) in (list, tuple):
+        return type(tree)(map(_with_subclasses, tree))
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            tree[key] = _with_subclasses(value)
+        return unflatten(tree) if CLASS in tree else tree
+    return tree
 
 
 def _own_copy(leaf: Any) -> Any:

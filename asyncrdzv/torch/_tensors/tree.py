@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._tensors.subclasses import flatten, is_subclass
 
 #: The keys and indices that lead to a leaf.
 Path = tuple[Any, ...]
@@ -40,7 +41,12 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
         return result
     if kind in (list, tuple, set):
         return kind([map_leaves(item, change) for item in tree])
-    return change(tree.item() if _is_numpy_scalar(tree) else tree)
+    return change(plain(tree))
+
+
+def plain(leaf: Any) -> Any:
+    """Python's number for one of numpy's, and otherwise `leaf`."""
+    return leaf.item() if _is_numpy_scalar(leaf) else leaf
 
 
 def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
@@ -84,7 +90,7 @@ def local_of(tensor: Any) -> torch.Tensor:
     """This rank's own memory of a tensor, sharded or not."""
     with torch.no_grad():
         local: torch.Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
-    return local.detach()
+    return local.detach() if is_tensor(local) else local
 
 
 def is_simple(leaf: object) -> bool:
@@ -105,8 +111,10 @@ def check_loadable(tree: Any, name: str) -> None:
             check_loadable(item, name)
     elif _is_numpy_scalar(tree):
         check_loadable(tree.item(), name)
+    elif is_subclass(tree):
+        _check_subclass(tree, name)
     else:
-        _check_by_trial(tree, name)
+        _check_by_trial(tree, type(tree).__name__, name)
 
 
 def dumps(tree: Any) -> bytearray:
@@ -129,18 +137,31 @@ def _is_numpy_scalar(leaf: object) -> bool:
     return type(leaf).__module__ == "numpy" and getattr(leaf, "shape", None) == ()
 
 
-def _check_by_trial(leaf: object, name: str) -> None:
+def _check_subclass(leaf: torch.Tensor, name: str) -> None:
     kind = type(leaf).__name__
     if kind in _SHARDED:
         raise ConfigError(
             f"{name} is sharded (it holds a {kind}), so no one peer could hand it over; make the "
             "model with fully_shard inside `train`, and pass it to state.attach"
         )
-    if isinstance(leaf, torch.Tensor) and torch.nn.parameter.is_lazy(leaf):
+    if torch.nn.parameter.is_lazy(leaf):
         raise ConfigError(
             f"{name} has a lazy layer, whose shape is not known yet; pass one batch through it "
             "before run_elastic"
         )
+    fields = flatten(leaf)
+    values = [fields["data"], *fields["attributes"].values()]
+    if leaf.numel() and not any(isinstance(each, torch.Tensor) for each in values):
+        raise ConfigError(
+            f"{name} holds a {kind}, whose values are in no attribute of its own; give a plain "
+            "tensor in state_dict, and make the subclass again in load_state_dict"
+        )
+    if type(leaf) not in torch.serialization.get_safe_globals():
+        _check_by_trial(type(leaf), kind, name)
+    check_loadable(values, name)
+
+
+def _check_by_trial(leaf: object, kind: str, name: str) -> None:
     try:
         loads(dumps(leaf))
     except Exception as error:

@@ -274,6 +274,17 @@ def attach_a_factored_optimizer(membership, state):
     state.commit()
 
 
+def attach_quantized_moments(membership, state):
+    from torchao.optim import AdamW8bit
+
+    optimizer = AdamW8bit((model := sharded_linear(1024)).parameters())
+    state.attach(model=model, optimizer=optimizer)
+    model(torch.ones(4)).sum().backward()
+    with torch.compiler.set_stance("force_eager"):
+        optimizer.step()
+    state.commit()
+
+
 def attach_partial(membership, state):
     model, mesh = nn.Module(), init_device_mesh("cpu", (1,))
     model.register_buffer("sum", DTensor.from_local(torch.ones(2), mesh, [Partial()]))
@@ -318,6 +329,7 @@ def alone(pipe, url, train):
         (keep_a_sharded_tensor, "sharded by ShardedTensor"),
         (give_shards_to_the_state, "state.model is sharded (it holds a DTensor)"),
         (attach_a_factored_optimizer, "shards its rows unlike the parameter"),
+        (attach_quantized_moments, "subclass OptimState8bit, which asyncrdzv cannot reshard"),
         (attach_partial, "sharded as Partial"),
         (attach_another_shape, "state.model.weight of shape [4, 4]"),
         (attach_less, "also has more"),

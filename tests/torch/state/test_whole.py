@@ -258,6 +258,55 @@ def test_a_scaler_forgets_a_step_that_was_half_done():
     assert state.scaler.get_scale() == 8
 
 
+class Tagged(torch.Tensor):
+    """A subclass that has memory of its own."""
+
+
+class Unknown(torch.Tensor):
+    pass
+
+
+torch.serialization.add_safe_globals([Tagged])
+
+
+def test_a_subclass_with_attributes(comes_back):
+    def grow(state):
+        state.scores = [torch.arange(4.0).as_subclass(Tagged)]
+        state.scores[0].unit = "m"
+
+    (score,) = comes_back(ElasticState, grow, lambda state: state.scores[0].zero_()).scores
+    assert (type(score), score.unit, score.tolist()) == (Tagged, "m", [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("kind", ["AdamW8bit", "AdamW4bit", "AdamWFp8"])
+def test_quantized_moments_give_the_same_next_step(comes_back, kind):
+    from torchao import optim
+
+    def make():
+        torch.manual_seed(0)
+        model = nn.Linear(64, 64, bias=False).bfloat16()
+        return ElasticState(model=model, optimizer=getattr(optim, kind)(model.parameters(), 0.1))
+
+    def take_a_step(state):
+        state.model.weight.grad = state.model.weight.detach().sin()
+        with torch.compiler.set_stance("force_eager"):
+            state.optimizer.step()
+
+    state, twin = comes_back(make, take_a_step, take_a_step), make()
+    for each in state, twin, twin:
+        take_a_step(each)
+    assert type(state.optimizer.state[state.model.weight]["exp_avg"]).__name__[:10] == "OptimState"
+    assert torch.equal(state.model.weight, twin.model.weight)
+
+
+def test_a_subclass_that_is_not_allowed_is_refused_with_advice_that_works():
+    state = ElasticState(value=torch.ones(1).as_subclass(Unknown))
+    with pytest.raises(ConfigError, match=r"holds a Unknown.*add_safe_globals"):
+        state.commit()
+    with torch.serialization.safe_globals([Unknown]):
+        state.commit()
+
+
 ODD_VALUES = {
     "numbers": [numpy.mean([1.0, 2.0]), numpy.int64(3), numpy.bool_(True), numpy.array(2.5), 1j],
     "keys": {numpy.int64(1): "one", "1": torch.ones(1), (2, "b"): None},

@@ -1,0 +1,97 @@
+"""Warnings about programs that run, but do not train as their author thinks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from asyncrdzv._rendezvous import RoundHandle
+from asyncrdzv._runtime import log
+from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._checksum import checksum
+from asyncrdzv.torch._data.sampler import samplers
+from asyncrdzv.torch._state.details import is_loader, named_parameters, parts_of
+from asyncrdzv.torch._state.randomness import RandomState
+from asyncrdzv.torch._state.windows import is_finite, window
+from asyncrdzv.torch._tensors.packing import has_plain_memory
+from asyncrdzv.torch._tensors.tree import is_tensor, local_of
+
+#: So many commits in a row must have followed the same draws.
+_SAME_DRAWS = 3
+
+
+class Pitfalls:
+    """Gives each warning once in a call of `run_elastic`."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+        self._same_draws = 0
+        self._random: RandomState | None = None
+
+    def draws(self, now: RandomState) -> int:
+        """A checksum of what this rank has drawn since the last call, or 0 if that is no matter."""
+        before, self._random = self._random, now
+        # A sampler of ours gives each rank its own data, whatever the seeds.
+        return (
+            now.drawn_since(before) if before and not (samplers or "draws" in self._warned) else 0
+        )
+
+    def note_draws(self, *, same: bool) -> None:
+        self._same_draws = self._same_draws + 1 if same else 0
+        if self._same_draws == _SAME_DRAWS:
+            self._warn(
+                "draws",
+                "all ranks draw the same random numbers in every step, so they may all train on "
+                "the same batches. There is no RANK before run_elastic: use an ElasticSampler, or "
+                "seed with membership.rank inside `train` while state.commits is 0",
+            )
+
+    def check_weights(self, objects: Mapping[str, Any], commit: int) -> None:
+        """Look at that commit's window of the parameters."""
+        local = {name: local_of(each) for name, each in named_parameters(objects).items()}
+        weights = {
+            n: each for n, each in local.items() if is_tensor(each) and has_plain_memory(each)
+        }
+        if "finite" in self._warned or all(map(is_finite, window([*weights.values()], commit))):
+            return
+        name = next(name for name, each in weights.items() if not is_finite(each))
+        self._warn(
+            "finite",
+            f"state.{name} is no longer finite at commit {commit}. Training goes on, and the last "
+            "checkpoint with finite weights is kept: to go back to it, stop the job and move the "
+            "later ones away",
+        )
+
+    def check_objects(
+        self, objects: Mapping[str, Any], round: RoundHandle, group: Collectives
+    ) -> None:
+        """Compare the ranks' code for objects that have just been loaded. This is a collective."""
+        for name in (name for name, each in objects.items() if is_loader(each)):
+            self._warn(
+                f"loader {name}",
+                f"state.{name} is a loader or an iterable dataset, whose place is one rank's. "
+                "After a regroup all ranks get rank 0's, and so miss or repeat samples; keep an "
+                "ElasticSampler in the state in its place",
+            )
+        build = {"torch": torch.__version__} | {
+            f"state.{path}": type(layer).__name__
+            for name, module in parts_of(objects, Module)
+            for path, layer in module.named_modules(prefix=name)
+        }
+        digests = group.gather(checksum(build))
+        if odd := next((rank for rank, each in enumerate(digests) if each != digests[0]), 0):
+            builds = group.gather(build if group.rank in (0, odd) else None)
+            first, other = builds[0], builds[odd]
+            key = next(key for key in first | other if first.get(key) != other.get(key))
+            self._warn(
+                f"build {key} {other.get(key)}",
+                f"{key} is {other.get(key, 'missing')} on rank {odd} "
+                f"({round.roster[odd].node_id!r}) and {first.get(key, 'missing')} on rank 0, so "
+                "their steps may differ; run the same code and version of torch on all nodes",
+            )
+
+    def _warn(self, key: str, text: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            log.warning("%s", text)
