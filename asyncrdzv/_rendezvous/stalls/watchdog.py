@@ -194,12 +194,15 @@ class Watchdog:
         reason, ranks = ("hung", hung) if hung else ("mismatch", found.mismatched)
         await inquiry.name(reason, {r: secs for r, secs in ranks.items() if secs >= unusual})
         # Silence may be a fault of etcd's, so it counts only where nothing else explains the wait.
-        out = [
-            rank
-            for rank, seconds in (found.hung or found.silent).items()
-            if seconds >= self._limit and inquiry.phase_of(rank) not in ("starting", "returned")
-        ]
-        if out and all(ranks - found.absent for ranks in self.shard_holders):
+        suspects = {
+            rank: seconds
+            for rank, seconds in hung.items()
+            if inquiry.phase_of(rank) not in ("starting", "returned")
+        }
+        out = [r for r in found.hung or found.silent if suspects.get(r, 0) >= self._limit]
+        # Ranks that hang at nearly the same time go together, or the rest would be stragglers.
+        due = len(out) == len(suspects) or max(suspects.values()) >= 2 * self._limit
+        if out and due and all(ranks - found.absent for ranks in self.shard_holders):
             # The first removal ends this process group, and with it this task.
             await self._round.tasks.shielded(inquiry.leave_out(out, self.hang_timeout))
             await self._news.until(lambda: not self._round_works, Deadline(_RETRY_SECONDS))
