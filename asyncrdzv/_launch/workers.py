@@ -58,7 +58,7 @@ class LaunchedWorkers(WorkerKeeper):
             self._check_running()
             if (lacking := nodes - len(self._keeping)) < 0:
                 # These leave first, so that the job regroups once, and keeps the same workers.
-                surplus = self._most_dispensable(await self._status())[:-lacking]
+                surplus = await self._most_dispensable(-lacking)
                 await asyncio.gather(*map(self._dismiss, surplus))
             await self._tell_job(nodes)
             self._size, self._was_resized = nodes, True
@@ -149,15 +149,21 @@ class LaunchedWorkers(WorkerKeeper):
             return False
         return True
 
-    def _most_dispensable(self, status: Status) -> list[int]:
-        """The local ranks: first those without a rank, which hold no state, and the last first."""
-        ranked = {node.node_id for node in status.nodes}
+    async def _most_dispensable(self, count: int) -> list[int]:
+        """So many local ranks: those without a rank, and then the highest.
 
-        def has_rank(local_rank: int) -> bool:
-            heartbeat = self._monitors[local_rank].latest
-            return heartbeat is not None and heartbeat.node_id in ranked
-
-        return sorted(self._keeping, key=lambda each: (has_rank(each), -each))
+        If the others are newcomers, this waits until one of them has been sent the state.
+        """
+        patience = Deadline(self._options.shutdown_timeout)
+        while True:
+            ranked = {node.node_id for node in (await self._status()).nodes}
+            beats = {each: self._monitors[each].latest for each in self._keeping}
+            ranks = {n: beat for n, beat in beats.items() if beat and beat.node_id in ranked}
+            holders = {n for n, beat in ranks.items() if beat.has_trained}
+            order = sorted(beats, key=lambda n: (patience.passed and n in holders, n in ranks, -n))
+            if not holders or not holders.isdisjoint(order[count:]) or patience.passed:
+                return order[:count]
+            await anyio.sleep(HEARTBEAT_SECONDS)
 
     # The job's settings
 

@@ -34,10 +34,10 @@ class StandbyPool:
         self._keeping = anyio.CancelScope()
 
     @property
-    def is_ready(self) -> bool:
-        """Whether a standby waits, with its imports made."""
+    def readiness(self) -> int:
+        """0 without a standby, 1 while that makes its imports, and 2 once it has."""
         standby = self._standby
-        return standby is not None and standby.ready.is_set() and standby.child.poll() is None
+        return 1 + standby.ready.is_set() if standby and standby.child.poll() is None else 0
 
     async def warm_up(self) -> None:
         """Start the first, and wait for its imports."""
@@ -140,15 +140,15 @@ class WorkerGroup:
         return [each.child.pid for _, each in workers if not each.child.ended.is_set()]
 
     def add(self, local_rank: int) -> None:
-        """Make room for another local rank. Its first worker is another's standby, if one is ready.
+        """Make room for another local rank. Its first worker is another's standby, if there is one.
 
         So the command and what is preloaded must not depend on the local rank.
         """
         spec = self._specs[local_rank] = self._spec_of(local_rank)
         if self._has_standbys:
-            lender = next((pool for pool in self._pools.values() if pool.is_ready), None)
+            lender = max(self._pools.values(), key=lambda pool: pool.readiness, default=None)
             pool = self._pools[local_rank] = StandbyPool(spec, self._tasks)
-            if lender:
+            if lender and lender.readiness:
                 pool.put(lender.take())
 
     def remove(self, local_rank: int) -> None:

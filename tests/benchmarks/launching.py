@@ -55,7 +55,7 @@ async def _ours():
         seconds = [await first_step_with(NODES)]
         for size in 2 * NODES, NODES:
             pools = run._thread._workers._workers._pools
-            while not all(pool.is_ready for pool in pools.values()):
+            while not all(pool.readiness == 2 for pool in pools.values()):
                 await asyncio.sleep(0.1)
             began = time.monotonic()
             await run.resize(size)

@@ -1,12 +1,32 @@
 """`launch`, with workers that train."""
 
 import os
+import re
 import signal
 import time
 
 import pytest
 
 from asyncrdzv import BlockingRendezvous, launch
+from tests.support import ROOT, python, status_when
+from tests.test_docs import RUN_WITH_AWAIT
+
+#: What a reader has in earlier cells.
+README_MAIN = """
+import time
+import asyncrdzv
+from asyncrdzv.torch import ElasticState, run_elastic
+
+def train(membership, state):
+    while state.lr > 1e-4 or membership.world_size < 4:
+        state.report(loss=100 / (1 + state.commits))
+        time.sleep(0.01)
+        state.commit()
+    return "trained"
+
+def main():
+    return run_elastic(asyncrdzv.BlockingRendezvous.from_env(), train, ElasticState(lr=1))
+"""
 
 
 def counting(**options):
@@ -56,3 +76,23 @@ async def test_an_assignment_and_the_reports_outlast_the_death_of_the_only_worke
     last = await run.job.assign(done=True)
     assert [report async for report in reports][-1].commit == last - 1
     assert await run.wait() == 11
+
+
+@pytest.mark.slow
+async def test_shrinking_just_after_a_replacement_keeps_the_state():
+    async with launch(counting(), nodes=2) as run:
+        await run.job.assign(bonus=5)
+        os.kill(run.pids[0], signal.SIGKILL)
+        await status_when(run.url, lambda s: s.round > 1 and len(s.nodes) == 2, run.job.run_id)
+        replacement, _ = run.pids
+        await run.resize(1)
+        assert run.pids == [replacement]
+        await run.job.assign(done=True)
+        assert await run.wait() == 5
+
+
+@pytest.mark.slow
+def test_the_readmes_example():
+    [example] = re.findall(r"^```py\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
+    program = f"{README_MAIN}\n{example}\nprint(model)"
+    assert python("-c", RUN_WITH_AWAIT, "README", input=program).stdout == "trained\n"

@@ -22,6 +22,8 @@ class ExitIntent:
         self.on_drain: Callable[[], object] | None = None
         #: The program carries out `assign` and `checkpoint`. An adapter sets it before `join`.
         self.takes_requests = False
+        #: `run_elastic` has called `train`, so this process has had the job's state.
+        self.has_trained = False
 
     def say(self, reason: str, detail: str = "") -> None:
         """Give the history the reason for the node's next leave or rejoin. The first one stands."""

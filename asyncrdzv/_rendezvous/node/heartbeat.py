@@ -32,6 +32,7 @@ class Heartbeat:
     registered: bool = False
     #: It was removed as hung or as a straggler, and has not called `join` since.
     left_out: bool = False
+    has_trained: bool = False
     drained: bool = False
     evicted: bool = False
     #: It has seen its run finish, and has had no round since.
@@ -90,4 +91,6 @@ class HeartbeatSender:
     def _send(self) -> bool:
         beat, intent = self._heartbeat, self._exit_intent
         left_out = beat.left_out and not intent.holds_shards
-        return evolve(beat, drained=intent.drained, left_out=left_out).send(self._path)
+        return evolve(
+            beat, drained=intent.drained, has_trained=intent.has_trained, left_out=left_out
+        ).send(self._path)

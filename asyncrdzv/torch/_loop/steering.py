@@ -87,7 +87,7 @@ class Steering:
     @contextlib.contextmanager
     def training(self, round: RoundHandle) -> Iterator[None]:
         """The block in which one round trains."""
-        self._round = round
+        self._round, self._exit_intent.has_trained = round, True
         #: The job's, as the ranks have last agreed on them, and the revision of that resize.
         self.settings, self._resized_at = round.settings, 0
         #: For the next commit: a request's id, its values, and the earlier notes to keep.
