@@ -112,3 +112,11 @@ def test_a_bad_host_leaves_alone_when_real_collectives_take_its_peer_down(launch
     assert bad.status() == 1
     assert THE_END not in bad.output
     launchers.complete(launchers.world(good), good)
+
+
+@pytest.mark.slow
+def test_a_mistyped_module_ends_the_job_though_it_gives_no_traceback(launchers):
+    options = {"script": ["-m", "trian"], "env": {"PYTHONPATH": str(ROOT)}}
+    for launcher in [launchers.start("1:2", named(n), "--no-standby", **options) for n in "ab"]:
+        assert launcher.status() == 1
+        assert THE_END in launcher.output
