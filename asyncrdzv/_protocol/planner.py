@@ -195,10 +195,20 @@ class Planner:
 
     def _size_without(self, held: set[str]) -> int:
         """The largest world that can form without the newcomers of these hosts."""
+        settings = self.settings
+        if self._must_keep_size():
+            settings = evolve(settings, max_nodes=len(self.round.roster))
         if self.hosts:
-            return self.settings.usable(self.hosts.count(self._barred(held)) * self.hosts.size)
+            return settings.usable(self.hosts.count(self._barred(held)) * self.hosts.size)
         barred = sum(self._newcomers_by_host[host] for host in held)
-        return self.settings.usable(len(self.members) - barred)
+        return settings.usable(len(self.members) - barred)
+
+    def _must_keep_size(self) -> bool:
+        """Whether a lowered maximum must wait for a commit, at which shards are handed on."""
+        if self.running or len(self.rejoined) <= self.settings.max_nodes:
+            return False
+        surplus = sorted(self.rejoined, key=self.round.ranks.__getitem__)[self.settings.max_nodes :]
+        return any(self.rejoined[each].keeps_place for each in surplus)
 
     def _barred(self, held: set[str]) -> list[Member]:
         return [member for member in self.newcomers.values() if member.host in held] if held else []

@@ -135,7 +135,7 @@ class Settings:
         return cls(*numbers, resized=fields.get("resized") is True, first_round=first_round)
 
 
-_ABILITIES = ("drains", "resizes", "takes_requests")
+_FLAGS = ("drains", "resizes", "takes_requests", "keeps_place")
 
 
 @frozen
@@ -163,6 +163,8 @@ class Member:
     resizes: bool = field(default=False, kw_only=True)
     #: Whether it trains, and carries out what is asked under `training/requests/`.
     takes_requests: bool = field(default=False, kw_only=True)
+    #: It has shards that it has not handed on, so a lower maximum must not yet make it a spare.
+    keeps_place: bool = field(default=False, kw_only=True)
 
     @property
     def host_identity(self) -> str:
@@ -187,7 +189,7 @@ class Member:
             "gave_up": self.gave_up,
             "master": self.master,
             **({"lifeline_options": options.dump()} if options else {}),
-            **{name: True for name in _ABILITIES if getattr(self, name)},
+            **{name: True for name in _FLAGS if getattr(self, name)},
         }
 
     @classmethod
@@ -201,7 +203,7 @@ class Member:
             _checked(fields["gave_up"], int),
             _master(fields),
             LifelineOptions.load(fields.get("lifeline_options")),
-            **{name: fields.get(name) is True for name in _ABILITIES},
+            **{name: fields.get(name) is True for name in _FLAGS},
             small_leases=_small_leases(fields),
             host_id=_checked(fields.get("host_id", ""), str),
             local_rank=_checked(fields["local_rank"], int) if "local_rank" in fields else None,

@@ -32,11 +32,19 @@ class ShardHolders:
     def __init__(self, node: NodeHandle, progress: JobProgress) -> None:
         self._job, self._config, self._exit_intent = node.job, node.config, node.exit_intent
         self._progress, self._settings = progress, node.config.settings
-        self.has_shards = self._is_joining = False
+        self._has_shards = self._is_joining = False
         self._offer: futures.Future[None] = futures.Future()
 
     def close(self) -> None:
         self._offer.cancel()
+        self._exit_intent.keeps_place = False
+
+    def note_commit(self, *, has_shards: bool) -> None:
+        self._has_shards = self._exit_intent.keeps_place = has_shards
+
+    def note_handed_on(self) -> None:
+        """Other ranks have this node's shards, so it may become a spare."""
+        self._exit_intent.keeps_place = False
 
     @contextlib.contextmanager
     def joining(self) -> Iterator[None]:
@@ -82,7 +90,7 @@ class ShardHolders:
         job, config = self._job, self._config
         await round.broken()
         await asyncio.sleep(min(_STUCK_SECONDS, config.straggler_timeout / 4))
-        if self._is_joining or not self.has_shards:
+        if self._is_joining or not self._has_shards:
             return
         lease, key = Lease(config.lease_ttl), job.keys.training_holders + escape_id(config.node_id)
         offer = ops.put(key, encode({"node_id": config.node_id, "token": round.token}), lease.id)

@@ -24,6 +24,8 @@ class ExitIntent:
         self.takes_requests = False
         #: `run_elastic` has called `train`, so this process has had the job's state.
         self.has_trained = False
+        #: As in `Member`, for its next rejoin.
+        self.keeps_place = False
 
     def say(self, reason: str, detail: str = "") -> None:
         """Give the history the reason for the node's next leave or rejoin. The first one stands."""

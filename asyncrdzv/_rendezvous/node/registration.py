@@ -123,6 +123,7 @@ class Registration:
             master=self._address_of(master),
             drains=bool(self._exit_intent.on_drain),
             takes_requests=self._exit_intent.takes_requests,
+            keeps_place=self._exit_intent.keeps_place,
         )
         self._tasks.start(self._write_gave_up(self.round, deadline))
 

@@ -105,6 +105,8 @@ class Round:
             raise _Unwind(RoundEnd.REGROUP)
         if plan.hand_on_to and (shards := store.inventory().shard_commit):
             store.shards.hand_on(shards, plan.hand_on_to, group)
+            if group.rank not in plan.hand_on_to:
+                context.holders.note_handed_on()
         if plan.save or (news and news.save):
             self._save_together()
         if news:
@@ -195,7 +197,7 @@ class Round:
     def _note_commit(self, *, record: bool, is_new: bool = True) -> None:
         store = self._context.store
         self.next_commit = Deadline(self._context.config.timeout.total_seconds())
-        self._context.holders.has_shards = bool(store.shards.sets)
+        self._context.holders.note_commit(has_shards=bool(store.shards.sets))
         blocks = store.large_blocks() if self._group.rank == 0 else {}
         self._context.progress.note_commit(store.commits, blocks, record=record)
         hang_detector.note_commit() if is_new else hang_detector.note_level()

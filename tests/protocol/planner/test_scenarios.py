@@ -69,8 +69,8 @@ class Stage:
             new = Member(name, next(self.serial), host.partition("=")[0], **place)
             self.members[name] = new
             planner.put(new) if verb == "join" else planner.replace(old, new)
-        elif verb == "rejoin":
-            planner.put(attrs.evolve(old, gave_up=planner.token))
+        elif verb in ("rejoin", "rejoin-with-shards"):
+            planner.put(attrs.evolve(old, gave_up=planner.token, keeps_place=verb != "rejoin"))
         else:
             reason = {"die": "died", "leave": "left", "evict": "evicted"}[verb]
             planner.gone(old, reason, in_good_order=verb == "leave")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -222,12 +223,22 @@ async def test_surplus_ranks_hand_on_their_shards_and_wait_as_spares(url, start_
     await operator.resize(max_nodes=1)
     await training(url, 1)
     assert ids((await operator.status()).spares) == ["b", "c", "d"]
+    await operator.resize(min_nodes=4, max_nodes=4)
+    await training(url, 4)
+
+    # Between rounds, the one that is to stay lacks shards that the other two hold.
+    nodes.pop(1).signal(signal.SIGKILL)
+    await status_when(url, lambda status: status.gone and not status.waiting_for)
+    await operator.resize(min_nodes=1, max_nodes=1)
+    await training(url, 1)
     await operator.resize(max_nodes=2)
     await training(url, 2)
     assert Path(await operator.checkpoint()).is_dir()
     last = await operator.assign(done=True)
-    first, _, *spares = await results(nodes)
-    assert (first, spares) == (([last], last, list(range(last))), [None, None])
+    first, *others = await results(nodes)
+    assert first[:2] == ([last], last)
+    assert (sorted(set(first[2])), len(first[2]) <= last + 1) == (list(range(last)), True)
+    assert others.count(None) == 1
 
 
 def test_report_refuses_what_is_no_number_and_leaves_its_name_to_the_user():
