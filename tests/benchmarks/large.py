@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from asyncrdzv import BlockingRendezvous
 from asyncrdzv.torch import ElasticState, process_group, run_elastic
 from asyncrdzv.torch._loop import restore
+from asyncrdzv.torch._loop.replicas import ReplicaChecker
 from asyncrdzv.torch._snapshot.live_weights import LiveWeights
 from tests.benchmarks import training
 from tests.benchmarks.commits import large_model
@@ -43,7 +44,7 @@ class Trainer:
         return _peak()
 
     def elastic(self, plan, copy_weights, victim):
-        ends, added, sent, sent_by_round = [], [], [], []
+        ends, added, sent, sent_by_round, comparing = [], [], [], [], []
 
         def train(membership, state):
             sent_by_round.append(sum(sent))
@@ -71,6 +72,13 @@ class Trainer:
             sent.append(sum(len(block) * len(targets) for _, targets, block in moves))
             real(group, moves)
 
+        def fingerprints(*args, real=ReplicaChecker.fingerprints):
+            start = now()
+            found = real(*args)
+            comparing.append(now() - start)
+            return found
+
+        ReplicaChecker.fingerprints = fingerprints
         LiveWeights._before_step, restore.transfer = before_step, move
         state = ElasticState(model=self._model, optimizer=self._optimizer)
         rendezvous = BlockingRendezvous(
@@ -79,7 +87,14 @@ class Trainer:
         run_elastic(rendezvous, train, state, linger=0, copy_weights=copy_weights)
         steps = [after - before for before, after in itertools.pairwise(ends)]
         step = statistics.median(steps[-2:])
-        return added[-2:], step, steps[_STEPS - 1] - step, sent_by_round[-1], _peak()
+        return (
+            added[-2:],
+            step,
+            steps[_STEPS - 1] - step,
+            sent_by_round[-1],
+            _peak(),
+            max(comparing[-2:]),
+        )
 
     def _backward(self, model):
         self._optimizer.zero_grad()
@@ -93,23 +108,32 @@ def _peak():
 def large(bench):
     with forked(Trainer, [()] * 3) as trainers:
         plain = max(call_all(trainers, "plain", Plan(bench.etcd.url, 3, 3), limit=300))
-    rows = []
+    rows, checks = [], []
     for copy_weights in True, False:
         with forked(Trainer, [()] * 3) as trainers:
             plan = Plan(bench.etcd.url, 2, 3)
             for trainer in trainers:
                 trainer.send("elastic", plan, copy_weights, trainer is trainers[-1])
             (one, *first), (other, *second) = results(trainers[:-1], limit=300)
-        step, pause, sent, peak = map(max, first, second)
+        step, pause, sent, peak, comparing = map(max, first, second)
         # The rank that is first out of its optimizer would wait for the other in any case.
         cost = statistics.median(map(min, one, other))
         share, memory = cost / (step - cost), f"{number(peak / plain)}{TIMES}"
-        cells = duration(step), f"{share:.1%}", memory, size(sent), duration(pause)
+        checks.append(comparing / (step - cost))
+        cells = (
+            duration(step),
+            f"{share:.1%}",
+            f"{checks[-1]:.2%}",
+            memory,
+            size(sent),
+            duration(pause),
+        )
         rows.append([f"`copy_weights={copy_weights}`", *cells])
     header = [
         "100 million parameters, Adam, CPU",
         "Step of 2 ranks",
         "Added by commits",
+        "Of that, by fingerprints",
         f"Peak memory against DDP's {size(plain)}",
         "Sent between survivors",
         "Pause when 1 of 3 is killed",
@@ -118,6 +142,7 @@ def large(bench):
     targets = [
         Target(f"{work} what a commit adds to a step", "2%", f"{share:.1%}", share <= 0.02),
         Target(f"{work} peak memory against DDP", f"1.1{TIMES}", memory, peak <= 1.1 * plain),
+        Target("What fingerprints add to a step", "1%", f"{max(checks):.2%}", max(checks) < 0.01),
         Target("State sent between equal survivors", "none", size(sent), sent == 0),
         Target(f"{work} the pause at a kill", "2 steps", f"{number(steps)} steps", steps <= 2),
     ]

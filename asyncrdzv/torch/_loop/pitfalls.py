@@ -13,12 +13,14 @@ from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._data.sampler import samplers
 from asyncrdzv.torch._state.details import is_loader, named_parameters, parts_of
 from asyncrdzv.torch._state.randomness import RandomState
-from asyncrdzv.torch._state.windows import is_finite, window
+from asyncrdzv.torch._state.windows import flat, is_finite, window
 from asyncrdzv.torch._tensors.packing import has_plain_memory
 from asyncrdzv.torch._tensors.tree import is_tensor, local_of
 
 #: So many commits in a row must have followed the same draws.
 _SAME_DRAWS = 3
+#: About so many parameters are looked at in one commit, at most. A NaN soon spreads to all.
+_WEIGHTS_AT_ONCE = 8
 
 
 class Pitfalls:
@@ -47,21 +49,14 @@ class Pitfalls:
                 "seed with membership.rank inside `train` while state.commits is 0",
             )
 
-    def check_weights(self, objects: Mapping[str, Any], commit: int) -> None:
-        """Look at that commit's window of the parameters."""
-        local = {name: local_of(each) for name, each in named_parameters(objects).items()}
-        weights = {
-            n: each for n, each in local.items() if is_tensor(each) and has_plain_memory(each)
-        }
-        if "finite" in self._warned or all(map(is_finite, window([*weights.values()], commit))):
-            return
-        name = next(name for name, each in weights.items() if not is_finite(each))
-        self._warn(
-            "finite",
-            f"state.{name} is no longer finite at commit {commit}. Training goes on, and the last "
-            "checkpoint with finite weights is kept: to go back to it, stop the job and move the "
-            "later ones away",
-        )
+    def check_weights(self, weights: "WeightWatch", commit: int) -> None:
+        if "finite" not in self._warned and (name := weights.first_not_finite(commit)):
+            self._warn(
+                "finite",
+                f"state.{name} is no longer finite at commit {commit}. Training goes on, and the "
+                "last checkpoint with finite weights is kept: to go back to it, stop the job and "
+                "move the later ones away",
+            )
 
     def check_objects(
         self, objects: Mapping[str, Any], round: RoundHandle, group: Collectives
@@ -95,3 +90,22 @@ class Pitfalls:
         if key not in self._warned:
             self._warned.add(key)
             log.warning("%s", text)
+
+
+class WeightWatch:
+    """Looks at a window of the parameters in each commit, for values that are not finite."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._weights = [
+            (name, each)
+            for name, each in named_parameters(objects).items()
+            if is_tensor(local := local_of(each)) and has_plain_memory(local)
+        ]
+        self._sizes = [local_of(each).nbytes for _, each in self._weights]
+
+    def first_not_finite(self, commit: int) -> str | None:
+        for index, start, end in window(self._sizes, commit, len(self._sizes) // _WEIGHTS_AT_ONCE):
+            name, weight = self._weights[index][0], flat(local_of(self._weights[index][1]))
+            if not is_finite(weight[start // weight.itemsize : end // weight.itemsize]):
+                return name
+        return None

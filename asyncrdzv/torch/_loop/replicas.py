@@ -13,12 +13,12 @@ from asyncrdzv.errors import StateMismatchError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._snapshot.shards import Part
-from asyncrdzv.torch._snapshot.store import SnapshotStore
+from asyncrdzv.torch._snapshot.store import LiveState, SnapshotStore
 from asyncrdzv.torch._state.comparison import Sums, name_of
 from asyncrdzv.torch._state.registry import HEADER, StateRegistry
-from asyncrdzv.torch._state.roles import Role, compared_entries
+from asyncrdzv.torch._state.roles import Role, Roles
 from asyncrdzv.torch._state.windows import as_number, fingerprint
-from asyncrdzv.torch._tensors.tree import Path, local_of
+from asyncrdzv.torch._tensors.tree import local_of
 
 _NO_MAJORITY = (
     "%s differs between the ranks at commit %d, and no majority says which is right. Training "
@@ -37,7 +37,7 @@ _NOT_TRAINED = (
 class _Made(NamedTuple):
     """What is to be compared of a commit that this rank has made itself."""
 
-    roles: dict[Path, Role]
+    roles: Roles
     #: Its part of the shards, if another rank has the same.
     part: int | None
 
@@ -56,6 +56,7 @@ class ReplicaChecker:
         #: This rank has diverged twice, and must leave.
         self.failure: StateMismatchError | None = None
         self._made: dict[CommitId, _Made] = {}
+        self._roles: Roles | None = None
         #: The values that are known to differ in this round, and all that a warning has named.
         self._differing: set[str] = set()
         self._warned: set[str] = set()
@@ -66,21 +67,22 @@ class ReplicaChecker:
             self.wanted = agreed
         self._checking, self._differing, self.repairing = min(agreed, self.wanted), set(), False
 
-    def fingerprints(
-        self, tree: Mapping[str, Any], sharded: Mapping[str, Any], rank: int
-    ) -> Digests:
+    def fingerprints(self, live: LiveState, rank: int) -> Digests:
         """Those of the commit that is being made, from its live tensors."""
         if not self._checking:
             return Digests()
-        commit, parts = tree[HEADER]["commits"], self._store.shards.parts
-        tree = {name: value for name, value in tree.items() if name != HEADER}
-        found = sorted(compared_entries(self._registry.everything, tree), key=lambda e: str(e[0]))
-        part = parts[rank] if sharded and parts.count(parts[rank]) > 1 else None
+        (tree, packed, sharded, has_new_form), parts = live, self._store.shards.parts
+        commit, tree = tree[HEADER]["commits"], {k: v for k, v in tree.items() if k != HEADER}
         self._made = {each: made for each, made in self._made.items() if each.number == commit - 1}
-        made = _Made({path: role for path, role, _ in found}, part)
-        self._made[CommitId(commit, self._store.token)] = made
-        other = [leaf for path, role, leaf in found if self._counts(path, role, "other")]
-        trained = [leaf for path, role, leaf in found if self._counts(path, role, "trained")]
+        if has_new_form or not self._roles:
+            self._roles = Roles(self._registry.everything, tree, packed)
+        part = parts[rank] if sharded and parts.count(parts[rank]) > 1 else None
+        self._made[CommitId(commit, self._store.token)] = _Made(self._roles, part)
+        found: dict[Role, list[Any]] = {"trained": [], "other": []}
+        for name, role, leaf in self._roles.parts(tree, packed):
+            if self._counts(name, role):
+                found[role].append(leaf)
+        trained, other = found.values()
         compares_shards = part is not None and self._checking is Checking.ALL
         shards = [local_of(sharded[key]) for key in sorted(sharded)] if compares_shards else []
         sums = (fingerprint(leaves, commit) for leaves in (trained, shards, other))
@@ -130,17 +132,15 @@ class ReplicaChecker:
     def is_on(self) -> bool:
         return bool(self._checking)
 
-    def _counts(self, path: Path, role: Role, wanted: Role) -> bool:
-        if role == "other":
-            return wanted == "other" and path[0] not in self._differing
-        return wanted == "trained" and self._checking is Checking.ALL
+    def _counts(self, name: str, role: Role) -> bool:
+        return name not in self._differing if role == "other" else self._checking is Checking.ALL
 
     def _sums_by_kind(self, saved: Sums, made: _Made) -> dict[str, dict[str, str]]:
         """By kind, and then by the JSON of a path."""
         sums: dict[str, dict[str, str]] = {"trained": {}, "shards": {}, "other": {}}
-        for path, role in made.roles.items():
-            if self._counts(path, role, role):
-                sums[role][json.dumps([*map(str, path)])] = saved.get(path, "")
+        for path, each in saved.items():
+            if (role := made.roles.of(path)) and self._counts(path[0], role):
+                sums[role][json.dumps([*map(str, path)])] = each
         held = self._held_parts()
         if made.part in held and self._checking is Checking.ALL:
             sums["shards"] = _shard_sums(held[made.part])

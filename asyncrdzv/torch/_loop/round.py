@@ -23,6 +23,7 @@ from asyncrdzv.torch._c10d.group import find_route, hold_until_the_next_group, o
 from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._loop.attach import Attachments
 from asyncrdzv.torch._loop.context import RunContext
+from asyncrdzv.torch._loop.pitfalls import WeightWatch
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._loop.restore import NotRestored, Recovery
 
@@ -91,7 +92,10 @@ class Round:
         due = bool(writer and group.rank == 0 and writer.due and store.ready_to_pin())
         steering, changed = context.steering, self._membership.state != "current"
         own = Vote(changed, leaving, due, news=steering.begin_commit())
-        digests = context.replicas.fingerprints(*store.prepare(group), group.rank)
+        live = store.prepare(group)
+        if live.has_new_form:
+            self._weights = WeightWatch(context.registry.everything)
+        digests = context.replicas.fingerprints(live, group.rank)
         draws = context.pitfalls.draws(store.newest_random)
         votes = group.vote(own._replace(draws=draws, **digests._asdict()))
         store.publish()
@@ -99,7 +103,7 @@ class Round:
         plan = after_vote(votes, steering.settings)
         self._note_commit(record=store.commits == 1 or plan.stop)
         context.pitfalls.note_draws(same=plan.same_draws)
-        context.pitfalls.check_weights(context.registry.everything, store.commits)
+        context.pitfalls.check_weights(self._weights, store.commits)
         saves = plan.save or bool(news and (news.save or news.call_hook))
         if (plan.compare or saves) and self._finds_a_diverged_rank(expected=plan.compare):
             raise _Unwind(RoundEnd.REGROUP)

@@ -54,7 +54,7 @@ class BufferPool:
 
 def kind_of(block: torch.Tensor) -> Kind:
     """That of a block in host memory, or of the copy of one that is on a GPU."""
-    return len(block), block.is_cuda or block.is_pinned()
+    return block.numel(), block.is_cuda or (torch.cuda.is_initialized() and block.is_pinned())
 
 
 def large_blocks(layout: Layout) -> dict[int, int]:

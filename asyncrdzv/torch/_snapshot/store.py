@@ -24,6 +24,8 @@ from asyncrdzv.torch._tensors.packing import Layout, Packed
 
 #: Less memory than this is found at once.
 _SLOW_BYTES = 2**24
+#: A state can change its form unseen, as when an optimizer takes on a frozen layer.
+_FORM_COMMITS = 100
 
 
 @frozen(eq=False)
@@ -47,6 +49,17 @@ class Snapshot:
     @property
     def is_pinned(self) -> bool:
         return not all(pin.is_set() for pin in self.pins)
+
+
+class LiveState(NamedTuple):
+    """What a commit has found in the live objects."""
+
+    tree: dict[str, Any]
+    #: The same by its blocks, which are live memory, and the sharded tensors by their keys.
+    packed: Packed
+    sharded: dict[str, Any]
+    #: Whatever was worked out from the names and sizes of an earlier commit may be out of date.
+    has_new_form: bool
 
 
 class Pin(NamedTuple):
@@ -84,6 +97,7 @@ class SnapshotStore:
         #: By commit: the last one, and the next if its vote has begun.
         self.random: dict[int, RandomState] = {}
         self._streams: tuple[int, Sequence[Any]] = -1, []
+        self._form: object = None
         self.keep()
 
     @property
@@ -126,21 +140,23 @@ class SnapshotStore:
                 )
                 self._snapshot = None
 
-    def prepare(self, group: Collectives) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Do all of a commit that can fail, and send the replicas. The last commit stays whole.
-
-        Returns the live state, and its sharded tensors.
-        """
+    def prepare(self, group: Collectives) -> LiveState:
+        """Do all of a commit that can fail, and send the replicas. The last commit stays whole."""
         commit = CommitId(self._registry.commits + 1, self.token)
         self._weights.check()
         tree, sharded = self._registry.capture_checked(commit)
-        self._prepared = self._allocate(tree)
+        self._prepared = _, packed = self._allocate(tree)
+        form = commit.token, commit.number // _FORM_COMMITS, [*tree], [*self._registry.attached]
+        has_new_form, self._form = (
+            self._form != (form, packed.layout.sizes),
+            (form, packed.layout.sizes),
+        )
         self.random[commit.number] = RandomState.capture()
         if sharded:
             self.shards.stage(commit, sharded, group)
         if self._weights.have_stepped:  # There is no way back, whatever the vote brings.
             self.publish()
-        return tree, sharded
+        return LiveState(tree, packed, sharded, has_new_form)
 
     def publish(self) -> None:
         """Make the prepared commit the one that this rank holds, and drop the one before."""

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -19,6 +19,12 @@ from asyncrdzv.torch._tensors.tree import Path, is_dtensor, is_simple, is_tensor
 Sums = dict[Path, str]
 
 _DEEPEST = 32
+
+
+class Container(NamedTuple):
+    """The entry for a dict, a list or the like, apart from what is in it."""
+
+    kind: str
 
 
 def entries(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -43,7 +49,7 @@ def entries(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     else:
         yield path, (kind.__name__, tree)
         return
-    yield path, kind.__name__
+    yield path, Container(kind.__name__)
     for key, child in children:
         yield from entries(child, (*path, key))
 

@@ -1,12 +1,15 @@
 """The part of a state's tensors that one commit looks at, and its fingerprint."""
 
+import bisect
+import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import xxhash
 
-from asyncrdzv.torch._checksum import block_checksum, checksum
+from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._tensors.packing import has_plain_memory, is_dense
 from asyncrdzv.torch._tensors.tree import is_tensor
 
@@ -18,17 +21,25 @@ _BATCH_BYTES = 2**24
 _SPREAD, _MIX = 0x2545F4914F6CDD1D, 0x61C8864680B583EB
 
 
-def window(tensors: Sequence[torch.Tensor], commit: int) -> Iterator[torch.Tensor]:
-    """Flat pieces of `tensors`. Those of 100 commits in a row cover all of them."""
-    total = sum(tensor.nbytes for tensor in tensors)
-    count = min(_MOST_WINDOWS, -(-total // _WINDOW_BYTES)) or 1
+def window(sizes: Sequence[int], commit: int, least: int = 1) -> Iterator[tuple[int, int, int]]:
+    """For some of the tensors of these sizes: its index, and a start and an end among its bytes.
+
+    The windows of 100 commits in a row cover all bytes. There are at least `least` windows.
+    """
+    ends = list(itertools.accumulate(sizes))
+    total = ends[-1] if ends else 0
+    count = min(_MOST_WINDOWS, max(least, 1, -(-total // _WINDOW_BYTES)))
     start, end = (total * (commit % count + step) // count for step in (0, 1))
-    for tensor in tensors:
-        first, last = (min(max(at, 0), tensor.nbytes) // tensor.itemsize for at in (start, end))
-        if first < last:
-            dense = tensor.detach() if is_dense(tensor) else tensor.detach().contiguous()
-            yield dense.as_strided([dense.numel()], [1])[first:last]
-        start, end = start - tensor.nbytes, end - tensor.nbytes
+    for index in range(bisect.bisect_right(ends, start), len(ends)):
+        if (offset := ends[index] - sizes[index]) >= end:
+            break
+        yield index, max(start - offset, 0), min(end - offset, sizes[index])
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements in one dimension: in their own memory, unless that has gaps."""
+    dense = tensor.detach() if is_dense(tensor) else tensor.detach().contiguous()
+    return dense.as_strided([dense.numel()], [1])
 
 
 def fingerprint(leaves: Sequence[Any], commit: int) -> int:
@@ -37,12 +48,16 @@ def fingerprint(leaves: Sequence[Any], commit: int) -> int:
     parts: list[Any] = []
     for leaf in leaves:
         (tensors if is_tensor(leaf) and has_plain_memory(leaf) else parts).append(leaf)
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for piece in window(tensors, commit):
-        by_device.setdefault(piece.device, []).append(piece.view(torch.uint8))
-    for device, pieces in by_device.items():
-        parts.append([*map(block_checksum, pieces)] if device.type == "cpu" else mixed_sum(pieces))
-    return as_number(parts)
+    digest, by_device = xxhash.xxh3_64(), dict[torch.device, list[torch.Tensor]]()
+    for index, start, end in window([each.nbytes for each in tensors], commit):
+        tensor = tensors[index] if tensors[index].is_contiguous() else flat(tensors[index])
+        if tensor.is_cpu:
+            digest.update((ctypes.c_char * (end - start)).from_address(tensor.data_ptr() + start))
+        else:
+            by_device.setdefault(tensor.device, []).append(
+                flat(tensor).view(torch.uint8)[start:end]
+            )
+    return as_number([parts, digest.intdigest(), *map(mixed_sum, by_device.values())])
 
 
 def as_number(tree: Any) -> int:

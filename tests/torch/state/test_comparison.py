@@ -10,25 +10,23 @@ from torch import nn
 
 from asyncrdzv import StateMismatchError
 from asyncrdzv.torch import ElasticState
-from asyncrdzv.torch._state.comparison import sums_of
-from asyncrdzv.torch._state.roles import compared_entries
+from asyncrdzv.torch._state.comparison import entries, sums_of
+from asyncrdzv.torch._state.roles import Roles
 from asyncrdzv.torch._state.windows import fingerprint, mixed_sum, window
+from asyncrdzv.torch._tensors.packing import pack
 from tests.torch.state.stores import store_of
 
 
 @pytest.mark.parametrize(("elements", "commits"), [(50_000, 1), (400_000, 100), (8_000_000, 100)])
 def test_the_windows_cover_every_element_within_so_many_commits(elements, commits):
-    tensors = [
-        torch.zeros(elements),
-        torch.zeros(7, dtype=torch.uint8),
-        torch.zeros(3, elements).t(),
-    ]
+    sizes = [4 * elements, 7, 0, 12 * elements]
+    seen = [torch.zeros(size, dtype=torch.bool) for size in sizes]
     for commit in range(17, 17 + commits):
-        pieces = list(window(tensors, commit))
-        assert sum(each.nbytes for each in pieces) <= max(2**20, elements * 16 / 100) + 8
-        for piece in pieces:
-            piece.fill_(1)
-    assert all(each.all() for each in tensors)
+        pieces = list(window(sizes, commit))
+        assert sum(end - start for _, start, end in pieces) <= max(2**20, sum(sizes) / 100 + 1)
+        for index, start, end in pieces:
+            seen[index][start:end] = True
+    assert all(each.all() for each in seen)
 
 
 def test_the_fingerprint_of_a_small_state_sees_every_bit_and_value():
@@ -69,9 +67,9 @@ class Bundle:
 
 def test_tensors_inside_a_wrapper_have_their_roles():
     bundle = Bundle()
-    found = compared_entries({"all": bundle}, {"all": bundle.state_dict()})
-    roles = {path[-1]: role for path, role, leaf in found if isinstance(leaf, torch.Tensor)}
-    assert roles == {
+    roles = Roles({"all": bundle}, tree := {"all": bundle.state_dict()}, pack(tree))
+    tensors = [path for path, leaf in entries(tree) if isinstance(leaf, torch.Tensor)]
+    assert {path[-1]: roles.of(path) for path in tensors if roles.of(path)} == {
         **dict.fromkeys(["0.weight", "momentum_buffer"], "trained"),
         **dict.fromkeys(["0.bias", "1.weight", "1.bias"], "other"),
     }
