@@ -17,6 +17,10 @@ from asyncrdzv._etcd import Span, connect, ops, parse_url, revoke
 from asyncrdzv._runtime import bridge, handle_of
 from asyncrdzv._runtime.time import Deadline
 
+#: Finds the warnings of `docs/checks.md` in a program's output.
+CHECKS = re.compile(
+    "differs between|has diverged|no longer finite|same random|is a loader|may differ"
+)
 ROOT = Path(__file__).parent.parent
 
 #: A node leaves once it is dropped, so this holds a test's nodes until the test ends.

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, python
+from tests.support import CHECKS, ROOT, python
 
 RUN_WITH_AWAIT = """
 import ast, asyncio, sys
@@ -39,3 +39,4 @@ def test_a_page_runs(page, url, tmp_path):
     launcher = LAUNCHER if page.name == "launcher.md" else ()
     result = python(*launcher, "-c", RUN_WITH_AWAIT, page, input="\n".join(blocks(page)), **options)
     assert "Traceback" not in result.stderr
+    assert not CHECKS.search(result.stderr)

@@ -18,7 +18,7 @@ class Holder(NamedTuple):
     ready: bool
 
 
-class Progress(NamedTuple):
+class RecoveryProgress(NamedTuple):
     """What etcd says of the job, and how far this recovery has come."""
 
     #: The last commit that was recorded there.
@@ -72,7 +72,7 @@ class Fail(NamedTuple):
 Plan = Restore | LoadCheckpoint | WaitForHolders | StandAside | Fail
 
 
-def plan_recovery(ranks: Sequence[RankInventory], progress: Progress) -> Plan:
+def plan_recovery(ranks: Sequence[RankInventory], progress: RecoveryProgress) -> Plan:
     """Decide from each rank's inventory. All ranks come to the same plan, but for its warnings."""
     damaged = {name for each in ranks for name in each.damaged}
     readable = sorted(each for each in ranks[0].checkpoints if each.name not in damaged)
@@ -130,7 +130,7 @@ def _find_shards(
     return next((each.name for each in readable if each.name in names), None)
 
 
-def _wait(rank: int, ranks: Sequence[RankInventory], progress: Progress) -> Plan | None:
+def _wait(rank: int, ranks: Sequence[RankInventory], progress: RecoveryProgress) -> Plan | None:
     """How to get the shards that the snapshot of `rank` lacks. `None` if they will not come."""
     commits, commit, size = ranks[rank].commits, ranks[rank].shard_commit, progress.host_size
     assert commit and commits is not None  # noqa: PT018

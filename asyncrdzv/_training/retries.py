@@ -10,7 +10,7 @@ _MOST_ROUNDS = 10
 _DEATHS_TO_SAVE = 2
 
 
-class Failure(Enum):
+class FailureKind(Enum):
     """The kinds of error that end only a round."""
 
     ETCD = auto()
@@ -52,7 +52,7 @@ class RetryBudget:
 
     def note(
         self,
-        failure: Failure,
+        failure: FailureKind,
         commits: int,
         roster: Mapping[int, int],
         *,
@@ -63,12 +63,12 @@ class RetryBudget:
 
         `overdue` says that it had gone without a commit for as long as a collective may wait.
         """
-        if failure is Failure.ETCD:
+        if failure is FailureKind.ETCD:
             return None
         self._move_to(commits)
         _, rounds, timeouts, deaths = self.counts
         # The first rank to time out closes its connections, so the rest may see only that.
-        timed_out = failure is Failure.TIMEOUT or (overdue and timeouts == _ATTEMPTS - 1)
+        timed_out = failure is FailureKind.TIMEOUT or (overdue and timeouts == _ATTEMPTS - 1)
         if in_train:
             self.counts = FailureCounts(commits, rounds + 1, timeouts + timed_out, deaths)
         self.repeats = self.repeats + 1 if roster.keys() == self._roster.keys() else 1

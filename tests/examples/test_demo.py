@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import CHECKS
+
 DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
 
 
@@ -16,6 +18,7 @@ def test_the_loss_falls_through_a_crash_a_replacement_and_a_lost_host():
     done = demo()
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Traceback" not in done.stdout + done.stderr
+    assert not CHECKS.search(done.stdout + done.stderr)
     acts = re.split(r"\*\*\* killing", done.stdout)
     losses = [
         [float(loss) for loss in re.findall(r"step +\d+  loss (\d+\.\d+)", act)] for act in acts

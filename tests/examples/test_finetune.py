@@ -10,7 +10,7 @@ import sys
 import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tests.support import ROOT
+from tests.support import CHECKS, ROOT
 from tests.torch.nodes import die, starter
 
 TEXT = "one two three four five six seven eight " * 16
@@ -59,4 +59,5 @@ def test_it_learns_the_text_through_a_crash_and_an_arrival(url, tmp_path):
         newcomer = start(worker, url, tmp_path, False)
         assert [survivor.recv(), newcomer.recv()] == ["three"] * 2
     assert re.search(r"round 2, world size 2.* 10/48", (tmp_path / "log").read_text())
+    assert not CHECKS.search((tmp_path / "log").read_text())
     assert (tmp_path / "finetuned/checkpoints/commit-0000000048").is_dir()

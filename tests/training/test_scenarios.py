@@ -24,9 +24,9 @@ from asyncrdzv._training.inventory import (
     foreign_ranks,
 )
 from asyncrdzv._training.lifecycle import AFTER, ExitFacts, RoundEnd, plan_exit
-from asyncrdzv._training.recovery import Holder, Progress, plan_recovery
+from asyncrdzv._training.recovery import Holder, RecoveryProgress, plan_recovery
 from asyncrdzv._training.replicas import Digests, find_differences
-from asyncrdzv._training.retries import Failure, RetryBudget
+from asyncrdzv._training.retries import FailureKind, RetryBudget
 
 
 def commit_id(text):
@@ -79,13 +79,13 @@ def show(plan):
 
 class Player:
     def __init__(self):
-        self.ranks, self.known, self.budget = [], Progress(), RetryBudget()
+        self.ranks, self.known, self.budget = [], RecoveryProgress(), RetryBudget()
 
     def rank(self, *words):
         self.ranks.append(RankInventory(**fields(words), folder="saved"))
 
     def progress(self, *words):
-        self.known = Progress(**fields(words))
+        self.known = RecoveryProgress(**fields(words))
 
     def recover(self):
         ranks, self.ranks = self.ranks, []
@@ -104,7 +104,7 @@ class Player:
         return show(plan_exit(ExitFacts(RoundEnd[end], **fields(words))))
 
     def fail(self, kind, commits, *nodes):
-        facts = Failure[kind], int(commits), self.roster(nodes)
+        facts = FailureKind[kind], int(commits), self.roster(nodes)
         reason = self.budget.note(*facts, in_train=True, overdue=False)
         return [reason.partition(".")[0]] if reason else []
 

@@ -12,7 +12,7 @@ from asyncrdzv._training.recovery import (
     Fail,
     Holder,
     LoadCheckpoint,
-    Progress,
+    RecoveryProgress,
     Restore,
     WaitForHolders,
     plan_recovery,
@@ -60,7 +60,7 @@ class Job:
         return max(counts, default=-1)
 
     def recover(self):
-        progress, best = Progress(), self.complete(self.ranks, self.stuck)
+        progress, best = RecoveryProgress(), self.complete(self.ranks, self.stuck)
         for _ in range(30):
             plan = self.plan([*map(self.inventory, self.ranks)], progress)
             self.seen[type(plan)] += 1

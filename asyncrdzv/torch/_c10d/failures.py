@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from asyncrdzv._etcd import FullError
-from asyncrdzv._training.retries import Failure
+from asyncrdzv._training.retries import FailureKind
 from asyncrdzv.errors import (
     EtcdConnectionError,
     OutcomeUnknownError,
@@ -23,16 +23,16 @@ _TRANSPORT = re.compile(
 )
 
 
-def classify(error: BaseException) -> Failure | None:
+def classify(error: BaseException) -> FailureKind | None:
     """The kind of a failure after which to join again. `None` for any other error."""
     # The store that torch uses raises errors of torch's types in place of ours.
     is_full = any(isinstance(each, FullError) for each in _chain_of(error))
     if is_full or isinstance(error, EtcdConnectionError | OutcomeUnknownError):
-        return Failure.ETCD
+        return FailureKind.ETCD
     if not (isinstance(error, StaleRoundError | StoreTimeoutError) or is_transport_error(error)):
         return None
     timed_out = isinstance(error, StoreTimeoutError) or "timed out" in str(error).lower()
-    return Failure.TIMEOUT if timed_out else Failure.PEER
+    return FailureKind.TIMEOUT if timed_out else FailureKind.PEER
 
 
 def is_transport_error(error: BaseException) -> bool:

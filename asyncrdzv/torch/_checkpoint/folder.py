@@ -100,7 +100,7 @@ class CheckpointFolder:
         return loaded
 
     def read_shards(self, name: str, targets: Targets) -> None:
-        checkpoint_format.read_shards(self.path / Path(name).name, targets)
+        checkpoint_format.read_tensors(self.path / Path(name).name, targets)
 
     def save(self, pin: Pin) -> None:
         """Write a checkpoint, unless the folder has or gets one that is at least as new.

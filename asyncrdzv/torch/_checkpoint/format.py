@@ -29,7 +29,7 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._compat import METADATA_GLOBALS
 from asyncrdzv.torch._snapshot.shards import Part
 from asyncrdzv.torch._state.registry import HEADER
-from asyncrdzv.torch._state.sharded import Stub, Targets
+from asyncrdzv.torch._state.sharded import Stub, Targets, box_of
 from asyncrdzv.torch._state.windows import is_finite
 from asyncrdzv.torch._tensors.packing import Layout, Packed
 from asyncrdzv.torch._tensors.tree import leaves
@@ -113,8 +113,8 @@ def parts_in(share: Path) -> set[int]:
         return set()
 
 
-def read_shards(folder: Path, targets: Targets) -> None:
-    """Fill this rank's shards from a checkpoint that `read` has found whole."""
+def read_tensors(folder: Path, targets: Targets) -> None:
+    """Fill regions of tensors, such as this rank's shards, from a checkpoint that is whole."""
     metadata, items = _read_metadata(folder), []
     for key, (box, _) in targets.items():
         if box.volume:
@@ -124,7 +124,7 @@ def read_shards(folder: Path, targets: Targets) -> None:
             )
     reader = dcp.FileSystemReader(folder)
     reader.set_up_storage_reader(metadata, True)
-    reader.read_data(dcp.LoadPlan(items), _Shards(targets)).wait()
+    reader.read_data(dcp.LoadPlan(items), _Regions(targets)).wait()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -146,8 +146,6 @@ def read(folder: Path) -> tuple[Packed, list[Any]]:
     layout = Layout.load((folder / _LAYOUT).read_bytes())
     packed = Packed(layout, [torch.empty(n, dtype=torch.uint8, device="cpu") for n in layout.sizes])
     _, tensors = _for_torch(packed)
-    planner, reader = dcp.DefaultLoadPlanner(flatten_state_dict=False), dcp.FileSystemReader(folder)
-    metadata = _read_metadata(folder)
     # An expanded tensor cannot be written to, so it is read aside.
     targets = {
         name: torch.empty(each.shape, dtype=each.dtype, device="cpu")
@@ -155,9 +153,7 @@ def read(folder: Path) -> tuple[Packed, list[Any]]:
         else each
         for name, each in tensors.items()
     }
-    planner.set_up_planner(targets, metadata, is_coordinator=True)
-    reader.set_up_storage_reader(metadata, True)
-    reader.read_data(planner.create_local_plan(), planner).wait()
+    read_tensors(folder, {name: (box_of(each), each) for name, each in targets.items()})
     for name, tensor in tensors.items():
         if targets[name] is not tensor:
             once = tuple(slice(None if stride else 1) for stride in tensor.stride())
@@ -184,8 +180,8 @@ class _Pieces(dcp.DefaultSavePlanner):
         return self._pieces[write_item.index]
 
 
-class _Shards(dcp.DefaultLoadPlanner):
-    """Shows torch's reader where in this rank's shards each piece goes."""
+class _Regions(dcp.DefaultLoadPlanner):
+    """Shows torch's reader where in the targets each piece goes."""
 
     def __init__(self, targets: Targets) -> None:
         super().__init__()

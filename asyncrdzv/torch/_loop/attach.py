@@ -12,7 +12,7 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._loop.context import RunContext
-from asyncrdzv.torch._snapshot.transfer import Move, transfer
+from asyncrdzv.torch._snapshot.transfer import Send, transfer
 from asyncrdzv.torch._state import details, loader, placement
 from asyncrdzv.torch._state.comparison import check_load, sums_of
 from asyncrdzv.torch._state.registry import HEADER
@@ -73,7 +73,7 @@ class Attachments:
         group, others = self._group, tuple(range(1, self._group.world_size))
         data = group.broadcast_bytes(None if group.rank else own.layout.dump(), 0)
         packed = self._destinations(Layout.load(data)) if group.rank else own
-        transfer(group, [Move(0, others, block) for block in packed.blocks])
+        transfer(group, [Send(0, others, block) for block in packed.blocks])
         if group.rank:
             tree = map_leaves(packed.tree(), lambda x: sharded[s.key] if (s := Stub.at(x)) else x)
             self._load(tree, tree.pop(HEADER)["attached"]["details"], packed.layout, "rank 0")

@@ -13,7 +13,7 @@ from asyncrdzv._training.recovery import (
     Fail,
     Holder,
     LoadCheckpoint,
-    Progress,
+    RecoveryProgress,
     Restore,
     StandAside,
     WaitForHolders,
@@ -26,7 +26,7 @@ from asyncrdzv.torch._checksum import Known, block_checksum, checksum
 from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._snapshot.shards import ShardSet
-from asyncrdzv.torch._snapshot.transfer import Move, transfer
+from asyncrdzv.torch._snapshot.transfer import Send, transfer
 from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
 from asyncrdzv.torch._state.randomness import RandomState, reseed
 from asyncrdzv.torch._state.registry import HEADER
@@ -62,7 +62,9 @@ class Recovery:
         # As of before this round, whose rank 0 may write the record while others still restore.
         recorded = CommitId(last.commits, last.token) if (last := context.progress.last) else None
         host = settings.nodes_per_host or 1
-        progress = Progress(recorded, None, host, is_full=settings.usable(size + host) == size)
+        progress = RecoveryProgress(
+            recorded, None, host, is_full=settings.usable(size + host) == size
+        )
         ranks = self._gather_inventories()
         refusal = self._check_folders(ranks)
         while not refusal:
@@ -253,10 +255,10 @@ class Recovery:
         targets = [tuple(r for r in stale if i not in sets[r]) for i in range(len(layout.sizes))]
         blocks = live.blocks if live else []
         if me not in stale:
-            return transfer(group, map(Move, [source] * len(blocks), targets, blocks))
+            return transfer(group, map(Send, [source] * len(blocks), targets, blocks))
         same = {index: blocks[index] for index in has[me]}
         with self._store.loading(layout, same, own=live is not None) as blocks:
-            return transfer(group, map(Move, [source] * len(blocks), targets, blocks))
+            return transfer(group, map(Send, [source] * len(blocks), targets, blocks))
 
     def _note_shards(self, checkpoint: str) -> None:
         """Have a set for the snapshot's shards, with the checkpoint to read them from, if any."""

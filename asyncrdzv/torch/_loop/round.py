@@ -51,7 +51,7 @@ class _Unwind(BaseException):
     """Ends `train` at a commit, past its `except Exception`. Its argument is the round's end."""
 
 
-class Round:
+class TrainingRound:
     """This rank's part in one round."""
 
     def __init__(self, membership: BlockingMembership, context: RunContext) -> None:

@@ -14,7 +14,7 @@ from asyncrdzv._rendezvous.shard_holders import ShardHolders
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline, Duration, seconds, timeout_seconds
 from asyncrdzv._training.lifecycle import AFTER, ExitFacts, ExitPlan, RoundEnd, RunState, plan_exit
-from asyncrdzv._training.retries import Failure
+from asyncrdzv._training.retries import FailureKind
 from asyncrdzv.errors import (
     ConfigError,
     JobFinishedError,
@@ -29,7 +29,7 @@ from asyncrdzv.torch._checkpoint.writer import CheckpointWriter
 from asyncrdzv.torch._loop.context import RunConfig, RunContext
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._loop.replicas import ReplicaChecker
-from asyncrdzv.torch._loop.round import Round, RoundResult
+from asyncrdzv.torch._loop.round import RoundResult, TrainingRound
 from asyncrdzv.torch._loop.state import ElasticState
 from asyncrdzv.torch._loop.steering import Steering
 from asyncrdzv.torch._snapshot.store import SnapshotStore
@@ -202,7 +202,7 @@ class Run:
 
     def _take_part(self, membership: BlockingMembership) -> RoundEnd:
         """Go through one round, and raise its error unless that is a reason to join again."""
-        round, handle = Round(membership, self._context), handle_of(self._state)
+        round, handle = TrainingRound(membership, self._context), handle_of(self._state)
 
         def train() -> Any:
             handle.round = round
@@ -219,24 +219,24 @@ class Run:
             _release_frames(result.error)
         return result.end
 
-    def _is_one_too_many(self, result: RoundResult, round: Round) -> bool:
+    def _is_one_too_many(self, result: RoundResult, round: TrainingRound) -> bool:
         assert result.error
         retries, commits, text = (
             self._context.retries,
             self._context.store.commits,
             str(result.error),
         )
-        failure = classify(result.error) or Failure.PEER
+        failure = classify(result.error) or FailureKind.PEER
         overdue = round.next_commit.passed
         if why := retries.note(
             failure, commits, round.hosts, in_train=result.trained, overdue=overdue
         ):
             result.error.add_note(why)
-        elif failure is Failure.ETCD:
+        elif failure is FailureKind.ETCD:
             log.warning("joining again after commit %d, because of etcd: %s", commits, text)
             time.sleep(_ETCD_PAUSE)
         else:  # The rendezvous reports a death, but knows nothing of a collective's timeout.
-            unreported = retries.repeats > 1 or failure is Failure.TIMEOUT
+            unreported = retries.repeats > 1 or failure is FailureKind.TIMEOUT
             (log.warning if unreported else log.info)(
                 "regrouping after commit %d: %s", commits, text
             )

@@ -13,7 +13,7 @@ from asyncrdzv._runtime import Facade, handle_of
 from asyncrdzv._training.inventory import CommitId
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.hangs import hang_detector
-from asyncrdzv.torch._loop.round import Round
+from asyncrdzv.torch._loop.round import TrainingRound
 from asyncrdzv.torch._loop.steering import reported_numbers
 from asyncrdzv.torch._snapshot.shards import ShardSet
 from asyncrdzv.torch._state.details import has_state, is_trainable
@@ -35,7 +35,7 @@ class StateHandle:
     #: The shards that this process holds. They outlast a call of `run_elastic`.
     shard_sets: dict[CommitId, ShardSet] = field(factory=dict)
     #: While `train` runs.
-    round: Round | None = None
+    round: TrainingRound | None = None
 
 
 def _unless_attached(method: F) -> F:

@@ -14,7 +14,7 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives, bytes_of, tensor_of
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._snapshot.pool import BufferPool
-from asyncrdzv.torch._snapshot.transfer import Move, transfer, transfer_checked
+from asyncrdzv.torch._snapshot.transfer import Send, transfer, transfer_checked
 from asyncrdzv.torch._state.sharded import Targets, box_of, dtype_name, dtype_named
 from asyncrdzv.torch._tensors.tree import local_of
 
@@ -137,7 +137,7 @@ class ShardStore:
         messages = group.gather([wants, offers])
         all_offers = [{int(n): _boxes(part) for n, part in each.items()} for _, each in messages]
         pieces = plans.plan_reshard(me, [_boxes(each) for each, _ in messages], all_offers)
-        moves = []
+        sends = []
         for key, box, number, source, target in pieces:
             if source == me:
                 piece = held[number].shard(key)[box.within(held[number].index[key][0])]
@@ -146,10 +146,10 @@ class ShardStore:
             if source == target:
                 place.copy_(piece)
             else:
-                moves.append(
-                    Move(source, (target,), piece if source == me else place, f"state.{key}")
+                sends.append(
+                    Send(source, (target,), piece if source == me else place, f"state.{key}")
                 )
-        transfer_checked(group, moves)
+        transfer_checked(group, sends)
 
     def _survey(self, commit: CommitId, group: Collectives) -> tuple[ShardSet, plans.Holders]:
         shards = self.sets[commit]
@@ -167,14 +167,14 @@ class ShardStore:
             if copy.source == me
         }
         sizes = {c: torch.tensor([*map(len, blocks.get(c, ("", "")))], device="cpu") for c in mine}
-        transfer(group, [Move(c.source, (c.target,), sizes[c]) for c in mine], over_gloo=True)
+        transfer(group, [Send(c.source, (c.target,), sizes[c]) for c in mine], over_gloo=True)
         coming = [copy for copy in mine if copy.target == me]
         blocks |= {
             copy: self._pool.take((n, False) for n in sizes[copy].tolist()) for copy in coming
         }
         name = f"a replica of the shards of commit {shards.commit.number}"
         transfer_checked(
-            group, [Move(c.source, (c.target,), b, name) for c in mine for b in blocks[c]]
+            group, [Send(c.source, (c.target,), b, name) for c in mine for b in blocks[c]]
         )
         for copy in coming:
             held[copy.part] = Part.load(bytes_of(blocks[copy][0]), blocks[copy][1])

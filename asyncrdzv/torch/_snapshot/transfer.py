@@ -20,7 +20,7 @@ _BATCH_BYTES = 2**26
 _Message = list[torch.Tensor]
 
 
-class Move(NamedTuple):
+class Send(NamedTuple):
     """`source` sends its `tensor`, and each of the `targets` receives into its own."""
 
     source: int
@@ -30,14 +30,14 @@ class Move(NamedTuple):
     name: str = ""
 
 
-def transfer(collectives: Collectives, moves: Iterable[Move], *, over_gloo: bool = False) -> None:
-    """Carry out the moves that involve this rank, which all list in the same order.
+def transfer(collectives: Collectives, sends: Iterable[Send], *, over_gloo: bool = False) -> None:
+    """Carry out the sends that involve this rank, which all list in the same order.
 
     They go over the group's own device, and must then have one source, unless it is `over_gloo`.
     """
     me, device = collectives.rank, "cpu" if over_gloo else collectives.device
     routes: dict[tuple[int, tuple[int, ...]], list[torch.Tensor]] = {}
-    for source, targets, tensor, _ in moves:
+    for source, targets, tensor, _ in sends:
         if targets and tensor.numel() and (me == source or me in targets):
             routes.setdefault((source, targets), []).append(tensor)
     for batches in itertools.zip_longest(*map(_batches, routes.values()), fillvalue=[]):
@@ -62,28 +62,28 @@ def transfer(collectives: Collectives, moves: Iterable[Move], *, over_gloo: bool
         collectives.confirm()
 
 
-def transfer_checked(collectives: Collectives, moves: Sequence[Move]) -> None:
+def transfer_checked(collectives: Collectives, sends: Sequence[Send]) -> None:
     """Move shards over gloo, with their checksums. A damaged one fails the round."""
-    me, routes = collectives.rank, dict[tuple[int, tuple[int, ...]], list[Move]]()
-    for move in moves:
-        routes.setdefault(move[:2], []).append(move)
+    me, routes = collectives.rank, dict[tuple[int, tuple[int, ...]], list[Send]]()
+    for send in sends:
+        routes.setdefault(send[:2], []).append(send)
     sums = {
         route: torch.tensor([_checksum(m) if route[0] == me else 0 for m in its], device="cpu")
         for route, its in routes.items()
     }
     transfer(
-        collectives, [*moves, *(Move(*route, each) for route, each in sums.items())], over_gloo=True
+        collectives, [*sends, *(Send(*route, each) for route, each in sums.items())], over_gloo=True
     )
     for route, its in routes.items():
-        for move, right in zip(its, sums[route].tolist(), strict=True):
-            if move.source != me and _checksum(move) != right:
-                text = f"{move.name} was damaged on its way from rank {move.source}"
+        for send, right in zip(its, sums[route].tolist(), strict=True):
+            if send.source != me and _checksum(send) != right:
+                text = f"{send.name} was damaged on its way from rank {send.source}"
                 log.warning("%s, so the ranks go back to their last commit", text)
                 raise StaleRoundError(f"{text}; check both hosts' memory and network")
 
 
-def _checksum(move: Move) -> int:
-    return block_checksum(_as_bytes(move.tensor.contiguous()))
+def _checksum(send: Send) -> int:
+    return block_checksum(_as_bytes(send.tensor.contiguous()))
 
 
 def _batches(tensors: list[torch.Tensor]) -> Iterator[list[_Message]]:

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from asyncrdzv import ConfigError, StateLostError
 from asyncrdzv._training.inventory import CommitId, RankInventory
-from asyncrdzv._training.recovery import Fail, LoadCheckpoint, Progress, plan_recovery
+from asyncrdzv._training.recovery import Fail, LoadCheckpoint, RecoveryProgress, plan_recovery
 from asyncrdzv.torch import ElasticState
 from asyncrdzv.torch._checkpoint import format as checkpoint_format
 from asyncrdzv.torch._checkpoint.folder import CheckpointFolder
@@ -43,7 +43,7 @@ def load(folder):
     """What a round of one rank would read."""
     while True:
         own = RankInventory(0, checkpoints=folder.checkpoints(), damaged=folder.damaged)
-        match plan_recovery([own], Progress()):
+        match plan_recovery([own], RecoveryProgress()):
             case Fail(reason):
                 raise StateLostError(reason)
             case LoadCheckpoint(name):
