@@ -115,11 +115,8 @@ class ElasticTrainer(Trainer):
             datamodule,
             weights_only=weights_only,
         )
-        self._folder, self._weights_only, self._last_rank = (
-            Folder(self, weights_only),
-            weights_only,
-            0,
-        )
+        self._folder, self._weights_only = Folder(self, weights_only), weights_only
+        self._last_rank = 0
 
         def from_disk(safe_point: Callable[[], None]) -> None:
             source = None if self.fast_dev_run else self._folder  # type: ignore[attr-defined]

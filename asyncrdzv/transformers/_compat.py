@@ -3,7 +3,7 @@
 from asyncrdzv._adapters.versions import check_version
 
 check_version("transformers", oldest=(5, 25), newest=(5, 27))
-check_version("accelerate", oldest=(1, 1), newest=(1, 16))
+check_version("accelerate", oldest=(1, 3), newest=(1, 16))
 
 #: By the class that has them. No public hook does what any of these is used for.
 PRIVATE_NAMES = {

@@ -86,8 +86,9 @@ class ElasticTrainer(Trainer):
         self._gradients: Gradients | None = None
         self._uncounted: list[Any] = []
         self._stopped_early = False
-        #: The last step that a checkpoint is known to have.
+        #: The last step that a checkpoint is known to have, and that checkpoint
         self._saved_step = 0
+        self._saved_folder: str | None = None
         # Right after the default flow: before the user's callbacks, which see the restored state.
         self.callback_handler.callbacks.insert(1, _Hooks(self._begin, lambda: len(self._loader)))
 
@@ -230,13 +231,13 @@ class ElasticTrainer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         step, state = self.state.global_step, self._elastic_state
+        folder = Path(self._get_output_dir(None), f"checkpoint-{step}")
         busy = state.busy() if state else contextlib.nullcontext()
         with busy, self._kept.saving(self._check_replicas and self._rendezvous is None):
             if self.args.should_save:
-                folder = self._checkpoint_folder
                 _checkpoints.begin(folder, self._loader.settings, self._fixed_size)
             super()._save_checkpoint(model, trial)
-        self._saved_step = step
+        self._saved_step, self._saved_folder = step, str(folder)
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The last call before `Trainer` ends a checkpoint, and removes older ones."""
@@ -259,10 +260,6 @@ class ElasticTrainer(Trainer):
         elif not (folder / _state_file.NAME).exists():
             _plain_checkpoints.load_weights(folder, self.model, inherited)
         self._kept.load_model(folder)
-
-    @property
-    def _checkpoint_folder(self) -> Path:
-        return Path(self._get_output_dir(None), f"checkpoint-{self.state.global_step}")
 
     @property
     def _fixed_size(self) -> int | None:
@@ -334,6 +331,7 @@ class ElasticTrainer(Trainer):
         if self.is_fsdp_enabled:
             check_sharded(self._kept.objects["model"])
         self._saved_step = self.state.global_step if self._checkpoint else 0
+        self._saved_folder = self._checkpoint
         if state is None:
             return
         if state.data not in (None, settings):
@@ -356,12 +354,12 @@ class ElasticTrainer(Trainer):
         if hook := getattr(self, "neftune_hook_handle", None):
             hook.remove()
 
-    def _save_now(self) -> Path | None:
+    def _save_now(self) -> str | None:
         """Save the present step, unless a checkpoint has it, and return where it is."""
         if self.state.global_step > self._saved_step:
             self._save_checkpoint(self.model_wrapped, None)
             self.callback_handler.on_save(self.args, self.state, self.control)
-        return self._checkpoint_folder if self._saved_step else None
+        return self._saved_folder
 
 
 class _Hooks(TrainerCallback):

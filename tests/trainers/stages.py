@@ -129,6 +129,19 @@ def regrouped(setup, folder, url):
     return result
 
 
+def preempted(setup, folder, name):
+    """A worker of a real launcher. The host named b is preempted in step 4."""
+
+    def at_step(step):
+        with open(f"{folder}/steps-{name}", "a") as file:
+            print(step, dist.get_world_size(), file=file)
+        if name == "b" and step == 4 and not signal.getsignal(signal.SIGTERM).requested:
+            os.kill(int(os.environ["AGENT_PID"]), signal.SIGTERM)
+            eventually(lambda: signal.getsignal(signal.SIGTERM).requested)
+
+    torch.save(setup(f"{folder}/preempted", at_step), f"{folder}/{name}.pt")
+
+
 def check(setup, folder, url, ways):
     """`ways` has `"regroup"`, and pairs of the world sizes before and after a restart."""
     expected = undisturbed(setup, folder)

@@ -1,6 +1,7 @@
 """Real fine-tuning ends as an undisturbed process does, whatever the ranks go through."""
 
 import pytest
+import torch
 
 REGROUP, GROW, SHRINK, TO_ONE = "regroup", (2, 3), (3, 2), (2, 1)
 ANY, RESTARTS = [REGROUP, SHRINK], [SHRINK, TO_ONE]
@@ -16,7 +17,7 @@ SETUPS = {
         "added_adapter": (ANY, [(1, 1)]),
         "static_graph": (ANY, []),
         "unfreezing": (ANY, []),
-        "fsdp": (RESTARTS, [GROW]),
+        "fsdp": ([GROW, *RESTARTS], [TO_ONE]),
         "fsdp_in_shards": (RESTARTS, []),
         "fsdp_with_an_unused_layer": (RESTARTS, []),
         "fsdp_with_lora": (RESTARTS, []),
@@ -46,7 +47,7 @@ SETUPS = {
         "double_precision": (ANY, []),
         "failing_after_a_checkpoint": (ANY, [REGROUP]),
         "zero": (RESTARTS, []),
-        "fsdp": (RESTARTS, [GROW]),
+        "fsdp": ([GROW, *RESTARTS], [TO_ONE]),
         "fsdp_with_whole_checkpoints": (RESTARTS, []),
         "fsdp_with_unfreezing": (RESTARTS, []),
     },
@@ -71,3 +72,22 @@ def test_a_setup_gives_the_undisturbed_result(new_job, framework, name, ways):
         f"stages.check(setups.{name}, {str(job.folder)!r}, {job.url!r}, {ways})"
     )
     job.check(code)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", SETUPS)
+def test_fsdp_loses_no_step_when_a_launcher_preempts_a_host(new_job, framework):
+    job = new_job(None)
+    folder = str(job.folder)
+    imports = f"from tests.trainers import stages, {framework}_setups as setups\n"
+    for name in "ab":
+        code = f"{imports}stages.preempted(setups.fsdp, {folder!r}, {name!r})"
+        job.launch_code("run", name, code, 1, 2)
+    job.check(
+        f"{imports}import torch; "
+        f"torch.save(stages.undisturbed(setups.fsdp, {folder!r}), {folder!r} + '/check.pt')"
+    )
+
+    torch.testing.assert_close(*job.results("a", "check"), atol=2e-5, rtol=1e-4)
+    steps = dict.fromkeys((job.folder / "steps-a").read_text().splitlines())
+    assert list(steps) == [f"{step} {2 if step < 5 else 1}" for step in range(12)]
