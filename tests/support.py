@@ -19,7 +19,8 @@ from asyncrdzv._runtime.time import Deadline
 
 #: Finds the warnings of `docs/checks.md` in a program's output.
 CHECKS = re.compile(
-    "differs between|has diverged|no longer finite|same random|is a loader|may differ"
+    "differs between|has diverged|no longer finite|same random|is a loader|may differ|"
+    "not in the state"
 )
 ROOT = Path(__file__).parent.parent
 

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._runtime import log
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._data.sampler import samplers
+from asyncrdzv.torch._snapshot.store import LiveState
 from asyncrdzv.torch._state.details import is_loader, named_parameters, parts_of
 from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._state.windows import flat, is_finite, window
@@ -57,6 +59,19 @@ class Pitfalls:
                 "last checkpoint with finite weights is kept: to go back to it, stop the job and "
                 "move the later ones away",
             )
+
+    def check_optimizers(self, objects: Mapping[str, Any], live: LiveState) -> None:
+        """Look for a parameter that an optimizer steps, and whose memory is in no commit."""
+        kept = {0, *map(_storage, (*live.packed.blocks, *live.sharded.values()))}
+        for name, optimizer in parts_of(objects, Optimizer):
+            parameters = (each for group in optimizer.param_groups for each in group["params"])
+            for each in (each for each in parameters if _storage(each) not in kept):
+                self._warn(
+                    f"parameter {name}",
+                    f"state.{name} steps a parameter of shape {list(each.shape)} that is not in "
+                    "the state, so no rollback, newcomer or checkpoint gets its value; add it, or "
+                    "the module that has it, to ElasticState",
+                )
 
     def check_objects(
         self, objects: Mapping[str, Any], round: RoundHandle, group: Collectives
@@ -109,3 +124,9 @@ class WeightWatch:
             if not is_finite(weight[start // weight.itemsize : end // weight.itemsize]):
                 return name
         return None
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    """The address of its storage, or 0 if it has no plain memory."""
+    local = local_of(tensor)
+    return local.untyped_storage().data_ptr() if is_tensor(local) and has_plain_memory(local) else 0

@@ -28,9 +28,10 @@ _NO_MAJORITY = (
     "alike and sound. check_replicas=False turns this check off."
 )
 _NOT_TRAINED = (
-    "%s differs between the ranks at commit %d. After a regroup all take one rank's, and the rest "
-    "is lost, perhaps with the only true value. If one rank computes it, as in an evaluation, "
-    "broadcast it before the commit; if it is each rank's own, keep it out of the state."
+    "%s differs between the ranks at commit %d, such as on %s. After a regroup all take the lowest "
+    "rank's, and the rest is lost. If one rank computes it, as in an evaluation, broadcast it "
+    "before the commit; if it is each rank's own, keep it out of the state. If nothing should have "
+    "changed it, replace that node, and check its hardware."
 )
 
 
@@ -177,7 +178,6 @@ class ReplicaChecker:
         commit: int,
         voters: int,
     ) -> None:
-        paths = [tuple(path) for _, paths in names.values() for path in paths]
         if difference.outvoted:
             for rank, (host, (first, *_)) in names.items():
                 detail = f"{name_of(tuple(first))} differs from the majority's at commit {commit}"
@@ -186,11 +186,14 @@ class ReplicaChecker:
                 if rank == round.rank:
                     self._give_way(round, detail)
         elif difference.kind == "other":
-            for path in paths:
-                self._differing.add(path[0])
-                self._warn_once(path[0], _NOT_TRAINED, name_of(path), commit)
+            for rank, (host, paths) in names.items():
+                for path in paths:
+                    self._differing.add(path[0])
+                    where = f"rank {rank} ({host})"
+                    self._warn_once(path[0], _NOT_TRAINED, name_of(tuple(path)), commit, where)
         else:
-            self._warn_once("", _NO_MAJORITY, name_of(paths[0]), commit)
+            _, (first, *_) = names[difference.ranks[0]]
+            self._warn_once("", _NO_MAJORITY, name_of(tuple(first)), commit)
             self._checking = min(self._checking, Checking.OTHER_ONLY)
             if difference.kind == "trained" and voters > 2:  # No accident: never outvote a rank.
                 self.wanted = self._checking

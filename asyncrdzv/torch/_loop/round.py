@@ -95,6 +95,7 @@ class TrainingRound:
         live = store.prepare(group)
         if live.has_new_form:
             self._weights = WeightWatch(context.registry.everything)
+            context.pitfalls.check_optimizers(context.registry.everything, live)
         digests = context.replicas.fingerprints(live, group.rank)
         draws = context.pitfalls.draws(store.newest_random)
         votes = group.vote(own._replace(draws=draws, **digests._asdict()))

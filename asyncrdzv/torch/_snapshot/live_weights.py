@@ -15,7 +15,7 @@ from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._checksum import block_checksum
 from asyncrdzv.torch._compat import collectives_begun, write_count
-from asyncrdzv.torch._state.details import Values, named_parameters, renormed_weights
+from asyncrdzv.torch._state.details import Values, named_parameters, parts_of, renormed_weights
 from asyncrdzv.torch._state.registry import StateRegistry
 from asyncrdzv.torch._tensors.packing import has_plain_memory, memory_of
 from asyncrdzv.torch._tensors.tree import is_tensor, leaves
@@ -50,10 +50,13 @@ class LiveWeights:
         #: The optimizers that have stepped since the commit, and the collectives begun by then.
         self._stepped: list[Optimizer] = []
         self._collectives: dict[str, int] = {}
+        #: The scalers' scales at the commit. One that has fallen since shows a skipped step.
+        self._scales: list[float] = []
 
     @property
-    def have_stepped(self) -> bool:
-        return bool(self._stepped)
+    def have_moved_on(self) -> bool:
+        """Whether they have been changed for the next commit, which cannot be undone."""
+        return bool(self._stepped or (self._step_was_skipped() and self._guard.changed()))
 
     def addresses(self) -> set[int]:
         """Those of the live tensors that the next snapshot will share."""
@@ -91,7 +94,9 @@ class LiveWeights:
                 "there was a collective between optimizer.step() and state.commit(), whose failure "
                 f"would lose the state. {_RULE}"
             )
-        if not self._stepped and (name := self._guard.changed()):
+        if self._round and not self._stepped and self._step_was_skipped():
+            self._round[0].check_sound()  # NCCL's garbage is a reason to skip, too.
+        elif not self._stepped and (name := self._guard.changed()):
             self.spoilt = True
             raise ConfigError(
                 f"state.{name} has changed since the commit, and not by an optimizer of the state. "
@@ -114,12 +119,20 @@ class LiveWeights:
         for pin in self._pins:
             pin.wait()
 
+    def _step_was_skipped(self) -> bool:
+        """What follows a step, such as a moving average's update, may then have happened."""
+        return any(now < then for now, then in zip(self._read_scales(), self._scales, strict=False))
+
+    def _read_scales(self) -> list[float]:
+        scalers = parts_of(self._registry.values, torch.amp.GradScaler) if self.shared else ()
+        return [scaler.get_scale() for _, scaler in scalers]
+
     def _tensors(self) -> dict[str, torch.Tensor]:
         return _weights(self._registry.values) if self.shared else {}
 
     def _watch(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool) -> None:
         self._guard.counts_writes = False
-        self._guard = MutationGuard(tensors, thorough=thorough)
+        self._guard, self._scales = MutationGuard(tensors, thorough=thorough), self._read_scales()
         for each in self._registry.values.values() if self.shared else ():
             if isinstance(each, Optimizer) and each not in self._hooks:
                 self._hooks[each] = each.register_step_pre_hook(self._before_step)

@@ -154,7 +154,7 @@ class SnapshotStore:
         self.random[commit.number] = RandomState.capture()
         if sharded:
             self.shards.stage(commit, sharded, group)
-        if self._weights.have_stepped:  # There is no way back, whatever the vote brings.
+        if self._weights.have_moved_on:  # There is no way back, whatever the vote brings.
             self.publish()
         return LiveState(tree, packed, sharded, has_new_form)
 
@@ -200,7 +200,12 @@ class SnapshotStore:
         if self._weights.shared:  # The load may have written to that memory.
             known.clear()
         live = self.live_sums(known)
-        check_load(saved, live, self._registry.values, f"commit {snapshot.commits}")
+        # On the way out, a round's objects are still attached, and are not loaded.
+        loaded = [
+            {p: s for p, s in sums.items() if p[0] not in self._registry.attached}
+            for sums in (saved, live)
+        ]
+        check_load(loaded[0], loaded[1], self._registry.values, f"commit {snapshot.commits}")
         return live
 
     @contextlib.contextmanager

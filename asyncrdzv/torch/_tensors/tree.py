@@ -165,6 +165,11 @@ def _check_by_trial(leaf: object, kind: str, name: str) -> None:
     try:
         loads(dumps(leaf))
     except Exception as error:
+        if kind == "ndarray":  # To allow it would take four of numpy's names, one of them private.
+            raise ConfigError(
+                f"{name} holds a ndarray, which peers would have to unpickle; keep it as a tensor, "
+                "with torch.from_numpy and tensor.numpy(), neither of which copies it"
+            ) from error
         raise ConfigError(
             f"{name} holds a {kind}, which peers would have to unpickle; use tensors, numbers, "
             "text, lists and dicts, pass an object with state_dict and load_state_dict as an "

@@ -201,3 +201,23 @@ def test_the_next_step_waits_for_a_checkpoint(start, url, tmp_path):
     start(with_a_slow_disk, url, tmp_path).recv()
     trees = [checkpoint_format.read(tmp_path / n)[0].tree() for n in sorted(os.listdir(tmp_path))]
     assert [tree["model"]["weight"].unique().item() for tree in trees] == [-1, -2]
+
+
+def average_after_a_skipped_step(pipe, url):
+    def train(membership, state):
+        for factor in 1, torch.inf, 1:
+            state.optimizer.zero_grad()
+            state.scaler.scale(state.model(torch.ones(3)) * factor).backward()
+            state.scaler.step(state.optimizer)
+            state.scaler.update()
+            state.average.weight.data.lerp_(state.model.weight.data, 0.5)
+            state.commit()
+        return state.average.weight.unique().item()
+
+    state = make()
+    state.scaler, state.average = torch.amp.GradScaler("cpu"), make().model
+    return run_elastic(job(url, 1), train, state, copy_weights=False)
+
+
+def test_a_moving_average_may_follow_a_step_that_the_scaler_skipped(start, url):
+    assert start(average_after_a_skipped_step, url).recv() == -1.375

@@ -198,6 +198,7 @@ def test_other_values_get_a_warning_each_whatever_the_majority(start, url, check
         assert outcome == ({-6}, 1)
         named = [text.partition(" differs")[0] for text in warnings]
         assert named == ["state.average.weight", "state.best"] * check
+        assert all("on rank 0 (host-a)" in text for text in warnings)
 
 
 def damage_once(pipe, url, name, when):
@@ -379,3 +380,19 @@ def with_a_fused_step(pipe, url, name, fault):
 def test_a_fused_step_that_was_cut_short_leaves_no_scale_behind(start, url):
     nodes = [start(with_a_fused_step, f"{url}-{f}", n, f) for f in (False, True) for n in "ab"]
     assert len({tuple(each.recv()) for each in nodes}) == 1
+
+
+def with_a_temperature(pipe, url, kept):
+    def train(membership, state):
+        state.commit()
+
+    warnings, objects, temperature = warnings_logged(), build(4), nn.Parameter(torch.ones(3))
+    objects["optimizer"].add_param_group({"params": [temperature]})
+    run_elastic(job(url, 1), train, ElasticState(**objects, more=[temperature] * kept), linger=0)
+    return warnings
+
+
+def test_a_parameter_that_is_stepped_and_not_kept_is_named(start, url):
+    assert start(with_a_temperature, url, True).recv() == []
+    (warning,) = start(with_a_temperature, url, False).recv()
+    assert warning.startswith("state.optimizer steps a parameter of shape [3] that is not in")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from asyncrdzv import ConfigError
+from asyncrdzv._runtime import handle_of
 from asyncrdzv.torch import ElasticSampler, ElasticState
 from asyncrdzv.torch._tensors import tree
 from tests.torch.state.stores import kept, store_of
@@ -136,3 +137,13 @@ def test_a_foreign_state_changes_nothing(saved, message):
     with pytest.raises(ConfigError, match=message):
         state.load_state_dict(saved)
     assert state.step == 1
+
+
+def test_the_last_rollback_takes_no_offence_at_objects_that_are_still_attached():
+    store = store_of(state := ElasticState(step=0))
+    handle_of(state).registry.attached["model"] = torch.nn.Linear(1, 1)
+    store.keep()
+    state.model.bias.data += 1
+    state.step = 1
+    store.roll_back()
+    assert state.step == 0
