@@ -154,6 +154,7 @@ class ElasticTrainer(Trainer):
                 timeout=self.strategy._timeout,  # noqa: SLF001
                 backend="gloo" if self._devices[0].type == "cpu" else "cpu:gloo,cuda:nccl",
                 hang_timeout=self._hang_timeout,
+                check_replicas=self._check_replicas,
                 on_stop=self._save_snapshot,
                 on_checkpoint=self._save_snapshot,
                 assignable=(),

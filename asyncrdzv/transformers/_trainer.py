@@ -125,6 +125,7 @@ class ElasticTrainer(Trainer):
             timeout=args.ddp_timeout,
             backend=backend,
             hang_timeout=self._hang_timeout,
+            check_replicas=self._check_replicas,
             on_stop=self._save_now,
             on_checkpoint=self._save_now,
             assignable=(),

@@ -1,8 +1,10 @@
 """Checksums, replicas and refusals. Each function gets a folder and etcd's URL."""
 
+import importlib
 import inspect
 import logging
 import os
+import signal
 import unittest
 from functools import partial
 from pathlib import Path
@@ -17,13 +19,15 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 
+import asyncrdzv.transformers
 from asyncrdzv import BlockingRendezvous, ConfigError, StateMismatchError
 from asyncrdzv._adapters.checksums import checksum
 from asyncrdzv.transformers import ElasticTrainer
+from tests.torch import failpoints
 from tests.trainers import hugging_face_setups as hf
 from tests.trainers import lightning_setups as pl
 from tests.trainers import stages
-from tests.trainers.stages import calm, crash_in, on_ranks, same
+from tests.trainers.stages import calm, crash_in, in_forks, on_ranks, same
 
 _OTHER_WAY = "rendezvous=.*let `asyncrdzv run` or torchrun restart"
 
@@ -33,8 +37,9 @@ def _refused(text, setup, folder, *arguments, **options):
         setup(folder, pytest.fail, *arguments, **options)
 
 
-def _rendezvous(url, name="job"):
-    return BlockingRendezvous(url, run_id=name, min_nodes=1)
+def _rendezvous(url, name="job", size=1):
+    importlib.reload(asyncrdzv.transformers)  # It reads the environment, which has changed since.
+    return BlockingRendezvous(url, run_id=name, min_nodes=1, max_nodes=size, last_call=60)
 
 
 def stored_checksums_never_change(folder, url):
@@ -112,6 +117,60 @@ def replicas_are_compared_at_each_checkpoint(folder, url):
             train(f"{folder}/{name}", check_replicas=False)
 
     on_ranks(2, work)
+
+
+def a_commit_repairs_a_rank_that_has_diverged(folder, url):
+    def flip(parameter, step):
+        if (step, dist.get_rank()) == (2, 1) and not flipped:
+            flipped.append(parameter.data.add_(1e-3))
+
+    class Flipping(pl.Module):
+        def on_train_batch_end(self, *_):
+            flip(self.head.bias, self.global_step)
+
+    def hugging_face(name, **elastic):
+        def after_step(step, model):
+            flip(model.model.norm.weight, step)
+
+        settings = {"max_steps": 3}
+        return hf.train(hf.language_model(), name, calm, None, settings, after_step, **elastic)
+
+    def lightning(name, **elastic):
+        return pl.fit(name, calm, Flipping, max_steps=3, **elastic)
+
+    def node(train, _):
+        rendezvous = _rendezvous(url, train.__name__, 3)
+        with unittest.TestCase().assertLogs("asyncrdzv", logging.WARNING) as logs:
+            result = train(f"{folder}/{train.__name__}", rendezvous=rendezvous)
+        assert any("has diverged: state.model" in line for line in logs.output), logs.output
+        return result["weights"]
+
+    flipped = []
+    for train in hugging_face, lightning:
+        first, *others = in_forks(3, partial(node, train))
+        same(others, [first, first], atol=0, rtol=0)
+
+
+def sigterms_on_both_sides_of_a_vote_leave_the_last_step_in_a_checkpoint(folder, url):
+    def node(name, setup, _):
+        steps, preempt = [], partial(signal.raise_signal, signal.SIGTERM)
+
+        def at_step(step):
+            if step == 1 and step not in steps:
+                preempt() if dist.get_rank() else failpoints.before("publish", preempt)
+            steps.append(step)
+
+        with pytest.raises(SystemExit, match="143"):
+            setup(f"{folder}/{name}", at_step, rendezvous=_rendezvous(url, name, 2))
+        return max(steps) + 1
+
+    for name, setup, checkpoint in (
+        ("hf", hf.added_adapter, "checkpoint-{}/trainer_state.json"),
+        ("pl", pl.fit, "elastic/step-{}.ckpt"),
+    ):
+        first, last = sorted(in_forks(2, partial(node, name, setup)))
+        assert (first, last) in ((2, 2), (2, 3))  # The second node may take one more step alone.
+        assert Path(folder, name, checkpoint.format(last)).exists()
 
 
 def what_the_ranks_drew_at_random_and_wider_moments_come_back(folder, url):

@@ -30,6 +30,7 @@ class Job:
         while process.poll() is None:
             time.sleep(0.02)
         assert process.poll() == 0, process.output[-20_000:]
+        return process.output
 
     def alone(self, name="alone", **options):
         """Train in one process with no launcher, and return its result."""

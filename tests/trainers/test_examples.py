@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import CHECKS, ROOT
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven"]
 
@@ -33,6 +33,7 @@ def test_an_example_learns_its_text_on_two_hosts(new_job, framework):
     )
     hosts = [job.launch_code("run --in-process", name, code, 2, 2) for name in "ab"]
     assert [host.wait() for host in hosts] == [0, 0], job.outputs()
+    assert not any(CHECKS.search(host.output) for host in hosts), job.outputs()
 
     ask = (
         f"from tests.trainers.texts import next_word; print(next_word('{output}/model', 'one two'))"

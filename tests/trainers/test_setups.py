@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.support import CHECKS
+
 REGROUP, GROW, SHRINK, TO_ONE = "regroup", (2, 3), (3, 2), (2, 1)
 ANY, RESTARTS = [REGROUP, SHRINK], [SHRINK, TO_ONE]
 
@@ -71,7 +73,7 @@ def test_a_setup_gives_the_undisturbed_result(new_job, framework, name, ways):
         f"from tests.trainers import stages, {framework}_setups as setups\n"
         f"stages.check(setups.{name}, {str(job.folder)!r}, {job.url!r}, {ways})"
     )
-    job.check(code)
+    assert not CHECKS.search(job.check(code))
 
 
 @pytest.mark.slow
