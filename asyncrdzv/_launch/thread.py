@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import signal
 import threading
 from concurrent.futures import Future
@@ -85,7 +86,8 @@ class LauncherThread:
 
     def _submit(self, work: Work[T]) -> Future[T]:
         try:
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
+            # With the caller's context, a new worker's output would go to a cell that has ended.
+            return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
         except RuntimeError:  # The loop has closed.
             work.close()
             return Future()

@@ -110,6 +110,8 @@ class LaunchedWorkers(WorkerKeeper):
             with task.scope:
                 await self._keep(local_rank)
         finally:
+            if task.scope.cancel_called:  # Its pause may have ended at that very moment.
+                self._workers[local_rank].child.signal(signal.SIGKILL)
             self._workers.remove(local_rank)
             del self._keeping[local_rank]
             self._size = min(self._size, len(self._keeping))

@@ -47,13 +47,14 @@ def test_the_example_runs(tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     shown = [output.data for output in outputs if "data" in output]
     [table] = (each["text/html"] for each in shown if "text/html" in each)
-    assert [row[0] for row in rows(table)] == ["0", "1", "2", "3"]
+    assert [row[0] for row in rows(table)] == ["0", "1"]
     assert ": finished, round" in table
     assert "lr 0.002" in table
     printed = "".join(output.get("text", "") for output in outputs)
     rounds = re.findall(r"\[worker 0\]:round \d+: (\d) workers, from step (\d+)", printed)
-    assert (rounds[0], rounds[-1][0]) == (("2", "0"), "4")
-    assert all(int(step) >= 40 for _, step in rounds[1:])
+    assert (rounds[0], [size for size, _ in rounds[-2:]]) == (("2", "0"), ["3", "2"])
+    assert "because an operator drains it" in printed
+    assert all(int(step) >= 30 for _, step in rounds[1:])
     assert "was killed by SIGKILL" in printed
     assert float(re.search(r"error is (\S+)", printed)[1]) < 0.05
     assert "Traceback" not in printed

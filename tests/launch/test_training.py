@@ -11,6 +11,9 @@ from asyncrdzv import BlockingRendezvous, launch
 from tests.support import ROOT, python, status_when
 from tests.test_docs import RUN_WITH_AWAIT
 
+# Each worker imports torch. The example notebook's test is the quick one.
+pytestmark = pytest.mark.slow
+
 #: What a reader has in earlier cells.
 README_MAIN = """
 import time
@@ -66,7 +69,6 @@ async def test_shrinking_loses_no_step():
     assert [ending.reason for ending in before.endings] == ["drained"]
 
 
-@pytest.mark.slow
 async def test_an_assignment_and_the_reports_outlast_the_death_of_the_only_worker(tmp_path):
     run = await launch(counting(checkpoint_dir=tmp_path))
     reports = run.job.reports()
@@ -78,7 +80,6 @@ async def test_an_assignment_and_the_reports_outlast_the_death_of_the_only_worke
     assert await run.wait() == 11
 
 
-@pytest.mark.slow
 async def test_shrinking_just_after_a_replacement_keeps_the_state():
     async with launch(counting(), nodes=2) as run:
         await run.job.assign(bonus=5)
@@ -91,7 +92,6 @@ async def test_shrinking_just_after_a_replacement_keeps_the_state():
         assert await run.wait() == 5
 
 
-@pytest.mark.slow
 def test_the_readmes_example():
     [example] = re.findall(r"^```py\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
     program = f"{README_MAIN}\n{example}\nprint(model)"
