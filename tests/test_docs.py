@@ -30,7 +30,12 @@ def blocks(page):
     return [block for block in found if not block.startswith("--8<--")]
 
 
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page)]
+PAGES = [
+    # That one launches workers with torch, as the example notebook's test does too.
+    pytest.param(page, marks=[pytest.mark.slow] * (page.name == "notebooks.md"))
+    for page in sorted(ROOT.glob("docs/*.md"))
+    if blocks(page)
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
