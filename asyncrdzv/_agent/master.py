@@ -22,7 +22,13 @@ from asyncrdzv.errors import (
 #: The barrier at which a round's agents test their connections.
 JOINED = "asyncrdzv/joined"
 #: The errors before a round's workers have started, after which an agent joins again.
-SETBACKS = (StaleRoundError, StoreTimeoutError, OutcomeUnknownError, EtcdConnectionError, FullError)
+REJOIN_ERRORS = (
+    StaleRoundError,
+    StoreTimeoutError,
+    OutcomeUnknownError,
+    EtcdConnectionError,
+    FullError,
+)
 
 _DUAL_STACK = socket.has_dualstack_ipv6()
 

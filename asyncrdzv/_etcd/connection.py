@@ -59,7 +59,7 @@ class Connection:
         #: How often etcd has gone back in time, as it does when it is restored from a snapshot.
         self.rollbacks = 0
         #: When a try last failed, by `time.monotonic`.
-        self.last_setback = -math.inf
+        self.last_failure = -math.inf
         #: The latest that a transaction has seen.
         self._revision = 0
         # Nodes spread over the members.
@@ -283,7 +283,7 @@ class Connection:
 
     async def _note_failure(self, link: Link, failure: RetryableError) -> None:
         """Move on to the next member, unless another caller has."""
-        self.last_setback = time.monotonic()
+        self.last_failure = time.monotonic()
         if link is self._link and not isinstance(failure, Busy):
             if not self._failures:
                 self._down_since = time.monotonic()

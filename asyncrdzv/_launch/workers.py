@@ -14,7 +14,7 @@ from asyncrdzv._job import Job, Status, operations
 from asyncrdzv._job.view import JobView
 from asyncrdzv._launch.plan import LaunchPlan
 from asyncrdzv._launcher.context import LauncherContext
-from asyncrdzv._launcher.keeper import WorkerKeeper
+from asyncrdzv._launcher.supervisor import WorkerSupervisor
 from asyncrdzv._launcher.waiting import first_of
 from asyncrdzv._rendezvous.node.heartbeat import HEARTBEAT_SECONDS, Heartbeat
 from asyncrdzv._runtime import bridge, log
@@ -25,7 +25,7 @@ _ETCD_SECONDS = 10.0
 
 
 @define
-class _KeepingTask:
+class _SupervisingTask:
     """The task that keeps a worker for one local rank."""
 
     scope: anyio.CancelScope = field(factory=anyio.CancelScope)
@@ -33,7 +33,7 @@ class _KeepingTask:
     dismissed: bool = False
 
 
-class LaunchedWorkers(WorkerKeeper):
+class LaunchedWorkers(WorkerSupervisor):
     """A worker that is drained or evicted goes alone, and is not replaced."""
 
     def __init__(
@@ -42,7 +42,7 @@ class LaunchedWorkers(WorkerKeeper):
         super().__init__(context, plan.shared_variables(context.url, context.scratch))
         self._plan, self._on_start = plan, on_start
         self._size = plan.nodes
-        self._keeping: dict[int, _KeepingTask] = {}
+        self._supervising: dict[int, _SupervisingTask] = {}
         self._resizing = anyio.Lock()
         self._was_resized = self._run_has_finished = False
         #: A worker has ended well.
@@ -56,32 +56,32 @@ class LaunchedWorkers(WorkerKeeper):
         """Start or dismiss workers, and set the job's maximum if that follows their number."""
         async with self._resizing:
             self._check_running()
-            if (lacking := nodes - len(self._keeping)) < 0:
+            if (lacking := nodes - len(self._supervising)) < 0:
                 # These leave first, so that the job regroups once, and keeps the same workers.
                 surplus = await self._most_dispensable(-lacking)
                 await asyncio.gather(*map(self._dismiss, surplus))
             await self._tell_job(nodes)
             self._size, self._was_resized = nodes, True
-            free = (each for each in itertools.count() if each not in self._keeping)
+            free = (each for each in itertools.count() if each not in self._supervising)
             for local_rank in itertools.islice(free, max(0, lacking)):
                 self._check_running()
                 self._workers.add(local_rank)
-                await self._tasks.start(self._keep_until_dismissed, local_rank)
+                await self._tasks.start(self._supervise_until_dismissed, local_rank)
 
     def ended_error(self) -> JobFinishedError:
         return JobFinishedError(f"the workers of {self._context.job} are ending, or have ended")
 
     def _check_running(self) -> None:
-        if self._done.is_set() or self._context.stop.signal or not self._keeping:
+        if self._done.is_set() or self._context.stop.signal or not self._supervising:
             raise self.ended_error()
 
-    # What `WorkerKeeper` asks for
+    # What `WorkerSupervisor` asks for
 
-    async def _keep_each(self) -> None:
+    async def _supervise_each(self) -> None:
         async def keep_all() -> None:
             async with anyio.create_task_group() as self._tasks:
                 for local_rank in range(self._plan.nodes):
-                    await self._tasks.start(self._keep_until_dismissed, local_rank)
+                    await self._tasks.start(self._supervise_until_dismissed, local_rank)
                 self._on_start()
 
         await first_of(keep_all, self._tell_new_runs)
@@ -93,7 +93,7 @@ class LaunchedWorkers(WorkerKeeper):
         has_returned = self._workers[local_rank].child.poll() == 0
         self.has_returned |= has_returned
         self._run_has_finished |= bool(heartbeat and heartbeat.finished)
-        if self._keeping[local_rank].dismissed:
+        if self._supervising[local_rank].dismissed:
             return True
         # The end of a worker that never joined says nothing about the work of the others.
         return heartbeat.drained or heartbeat.evicted if heartbeat else has_returned
@@ -103,28 +103,30 @@ class LaunchedWorkers(WorkerKeeper):
 
     # One local rank
 
-    async def _keep_until_dismissed(self, local_rank: int, task_status: TaskStatus[None]) -> None:
-        task = self._keeping[local_rank] = _KeepingTask()
+    async def _supervise_until_dismissed(
+        self, local_rank: int, task_status: TaskStatus[None]
+    ) -> None:
+        task = self._supervising[local_rank] = _SupervisingTask()
         task_status.started()
         try:
             with task.scope:
-                await self._keep(local_rank)
+                await self._supervise(local_rank)
         finally:
             if task.scope.cancel_called:  # Its pause may have ended at that very moment.
                 self._workers[local_rank].child.signal(signal.SIGKILL)
             self._workers.remove(local_rank)
-            del self._keeping[local_rank]
-            self._size = min(self._size, len(self._keeping))
+            del self._supervising[local_rank]
+            self._size = min(self._size, len(self._supervising))
             task.ended.set()
         # A worker that has come too late for the run would wait for another.
-        latest = [self._monitors[each].latest for each in self._keeping]
+        latest = [self._monitors[each].latest for each in self._supervising]
         if self._run_has_finished and not any(each and each.token for each in latest):
-            for late in self._keeping:
+            for late in self._supervising:
                 self._tasks.start_soon(self._dismiss, late)
 
     async def _dismiss(self, local_rank: int) -> None:
         """End a worker for good. One that trains is drained, and has until its next commit."""
-        if not (task := self._keeping.get(local_rank)):
+        if not (task := self._supervising.get(local_rank)):
             return
         task.dismissed = True
         child, monitor = self._workers[local_rank].child, self._monitors[local_rank]
@@ -159,7 +161,7 @@ class LaunchedWorkers(WorkerKeeper):
         patience = Deadline(self._options.shutdown_timeout)
         while True:
             ranked = {node.node_id for node in (await self._status()).nodes}
-            beats = {each: self._monitors[each].latest for each in self._keeping}
+            beats = {each: self._monitors[each].latest for each in self._supervising}
             ranks = {n: beat for n, beat in beats.items() if beat and beat.node_id in ranked}
             holders = {n for n, beat in ranks.items() if beat.has_trained}
             order = sorted(beats, key=lambda n: (patience.passed and n in holders, n in ranks, -n))

@@ -9,7 +9,7 @@ from asyncrdzv._job import Job
 from asyncrdzv._launcher.context import LauncherContext
 from asyncrdzv._launcher.failure import Failure, HostFailedError
 from asyncrdzv._launcher.job_failure import HostInRound, JobFailure
-from asyncrdzv._launcher.keeper import WorkerKeeper
+from asyncrdzv._launcher.supervisor import WorkerSupervisor
 from asyncrdzv._launcher.waiting import first_of
 from asyncrdzv._rendezvous import Rendezvous, environment
 from asyncrdzv._rendezvous.node.heartbeat import Heartbeat
@@ -17,7 +17,7 @@ from asyncrdzv._runtime import handle_of
 from asyncrdzv.errors import ConfigError, RendezvousError
 
 
-class InProcess(WorkerKeeper):
+class InProcess(WorkerSupervisor):
     """The workers of a whole host, which take part together and leave together."""
 
     def __init__(self, context: LauncherContext) -> None:

@@ -112,7 +112,7 @@ class Restarting:
                 server.serve(listener if membership.rank == 0 else None)
             try:
                 return membership, await self._start_workers(membership)
-            except master.SETBACKS as error:
+            except master.REJOIN_ERRORS as error:
                 log.warning("round %d ended before workers started: %s", membership.round, error)
 
     async def _start_workers(self, membership: Membership) -> list[Worker]:

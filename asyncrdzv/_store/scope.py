@@ -62,7 +62,7 @@ class Standalone(Scope):
     def __init__(self, connection: Connection, root: bytes) -> None:
         super().__init__(connection, root, 0, ())
         self._writer = 0
-        self._keeper: Task | None = None
+        self._renewal: Task | None = None
 
     async def writer_lease(self, deadline: Deadline) -> int:
         if not self._writer:
@@ -70,16 +70,16 @@ class Standalone(Scope):
             await lease.grant(self.connection, deadline)
             if not self._writer:  # Of concurrent first writes, one wins; the other leases expire.
                 self._writer = lease.id
-                self._keeper = self.connection.tasks.start(
+                self._renewal = self.connection.tasks.start(
                     keep_alive(self.connection, lease.id, lease.ttl)
                 )
                 bridge.users.add(self.close)
         return self._writer
 
     def refused(self, lease: int = 0) -> None:
-        if self._keeper and lease == self._writer:
-            self._keeper.cancel()
-            self._writer, self._keeper = 0, None
+        if self._renewal and lease == self._writer:
+            self._renewal.cancel()
+            self._writer, self._renewal = 0, None
             bridge.users.discard(self.close)
 
     async def close(self) -> None:

@@ -75,7 +75,7 @@ class Challenge:
             now = time.monotonic()
             if now - asked > 4 * tick:
                 end = now + self._timeout
-            end = max(end, self._job.connection.last_setback + RECONNECT_SECONDS)
+            end = max(end, self._job.connection.last_failure + RECONNECT_SECONDS)
             if now >= end:
                 return await self._remove(unanswered)
             asked = now

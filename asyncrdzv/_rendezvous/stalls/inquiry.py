@@ -101,7 +101,7 @@ class Inquiry:
             return None
         answers[round.rank] = own
         missing = set(range(len(round.record.roster))) - answers.keys()
-        since = max(self._asked, round.connection.last_setback + RECONNECT_SECONDS)
+        since = max(self._asked, round.connection.last_failure + RECONNECT_SECONDS)
         if missing and now - since < patience:
             return None
         # A rank says so when it gets busy, since it may then be too busy to answer.

@@ -89,7 +89,7 @@ class Handler(RendezvousHandler):
                 self._server = _serve(reserved) if serves else None
             try:
                 return self._set_up(membership)
-            except master.SETBACKS as error:
+            except master.REJOIN_ERRORS as error:
                 log.warning("round %d ended before workers started: %s", membership.round, error)
 
     def num_nodes_waiting(self) -> int:

@@ -19,7 +19,7 @@ from asyncrdzv._runtime.text import printable
 _SETTLED = 60.0
 
 
-class WorkerKeeper(ABC):
+class WorkerSupervisor(ABC):
     """Replaces the workers that fail or hang, while restarts are left. It is no node itself."""
 
     def __init__(self, context: LauncherContext, variables: Mapping[str, str]) -> None:
@@ -37,26 +37,26 @@ class WorkerKeeper(ABC):
     async def run(self) -> None:
         stop = self._context.stop
         try:
-            await first_of(self._keep_all, stop.wait)
+            await first_of(self._supervise_all, stop.wait)
         finally:
             with anyio.CancelScope(shield=True):
                 await self._workers.close(stop.signal or signal.SIGTERM)
 
-    async def _keep_all(self) -> None:
+    async def _supervise_all(self) -> None:
         if complaint := await self._context.health.complaint():
             await self._context.stay_out(complaint)
         await self._workers.warm_up()
-        await self._keep_each()
+        await self._supervise_each()
         if self._late_failure:
             why = "a worker has failed after the end of training"
             raise HostFailedError(why, self._late_failure.report())
 
-    async def _keep_each(self) -> None:
+    async def _supervise_each(self) -> None:
         async with anyio.create_task_group() as tasks:
             for local_rank in range(self._context.size):
-                tasks.start_soon(self._keep, local_rank)
+                tasks.start_soon(self._supervise, local_rank)
 
-    async def _keep(self, local_rank: int) -> None:
+    async def _supervise(self, local_rank: int) -> None:
         failures = 0
         while not self._done.is_set():
             began = anyio.current_time()
