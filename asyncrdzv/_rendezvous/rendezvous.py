@@ -111,6 +111,11 @@ class Rendezvous(Facade[NodeHandle]):
         """This node's name."""
         return self._handle.config.node_id
 
+    @property
+    def node_range(self) -> tuple[int, int]:
+        """The `min_nodes` and `max_nodes` that this node was given. A resize changes neither."""
+        return self._handle.config.settings.min_nodes, self._handle.config.settings.max_nodes
+
     def __repr__(self) -> str:
         return f"<Rendezvous of {self._handle}>"
 

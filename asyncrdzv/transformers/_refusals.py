@@ -7,6 +7,7 @@ from collections.abc import Sized
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainingArguments
 
+from asyncrdzv import BlockingRendezvous
 from asyncrdzv._adapters.refusals import refuse, refuse_with_rendezvous
 from asyncrdzv.transformers import _trl
 
@@ -54,7 +55,7 @@ def check_class(kind: type[Trainer], ours: type[Trainer]) -> None:
                 refuse(f"{base.__name__}.{name}", "the samples are dealt out for you")
 
 
-def check_trainer(trainer: Trainer, in_process: bool) -> None:
+def check_trainer(trainer: Trainer, rendezvous: BlockingRendezvous | None) -> None:
     """Once `Trainer` has been made, and again before it trains."""
     check_dataset(trainer.train_dataset)
     _trl.check_callbacks(trainer)
@@ -69,19 +70,19 @@ def check_trainer(trainer: Trainer, in_process: bool) -> None:
     sets = trainer.eval_dataset
     sets = sets.values() if isinstance(sets, dict) else [sets]
     is_paired = _trl.PAIRED & _trl.classes_of(type(trainer))
-    is_alone = trainer.args.world_size == 1 and not _size_may_change(in_process)
+    is_alone = trainer.args.world_size == 1 and not _size_may_change(rendezvous)
     if is_paired and not is_alone and any(isinstance(each, IterableDataset) for each in sets):
         why = "Accelerate would cut its batches of pairs apart"
         refuse("an IterableDataset as eval_dataset", why, "use a dataset with indices")
 
 
-def needs_fixed_size(trainer: Trainer, in_process: bool) -> bool:
+def needs_fixed_size(trainer: Trainer, rendezvous: BlockingRendezvous | None) -> bool:
     """Whether the result is right only as long as the world size stays the same."""
     if not (loss := _trl.batch_dependent_loss(trainer)):
         return False
     why = "its loss depends on which samples share a micro-batch"
-    if _size_may_change(in_process):
-        remedy = "set per_device_train_batch_size=1, or give the launcher one number in --nnodes"
+    if _size_may_change(rendezvous):
+        remedy = "set per_device_train_batch_size=1, or a fixed number of nodes"
         refuse(f"{loss} in a job whose size may change", why, remedy)
     log.warning("with %s, the world size must stay the same, since %s", loss, why)
     return True
@@ -95,10 +96,10 @@ def check_dataset(dataset: object) -> None:
         )
 
 
-def _size_may_change(in_process: bool) -> bool:
-    """As far as the launcher tells. If it does not, only a rendezvous is taken to be elastic."""
-    hosts = os.environ.get("ASYNCRDZV_NNODES" if in_process else "ASYNCRDZV_AGENT_NNODES")
-    return len(set(map(str.strip, hosts.split(":")))) > 1 if hosts else in_process
+def _size_may_change(rendezvous: BlockingRendezvous | None) -> bool:
+    """Whether the job has a range of sizes. An agent that does not tell is taken to have none."""
+    agents = os.environ.get("ASYNCRDZV_AGENT_NNODES", "").split(":")
+    return len(set(rendezvous.node_range if rendezvous else agents)) > 1
 
 
 def _is_on(variable: str) -> bool:

@@ -75,10 +75,10 @@ class ElasticTrainer(Trainer):
         _refusals.check_class(type(self), ElasticTrainer)
         _refusals.check_dataset(options.get("train_dataset"))
         super().__init__(*arguments, **options)
-        _refusals.check_trainer(self, rendezvous is not None)
+        _refusals.check_trainer(self, rendezvous)
         # Not an override, since that of a subclass would then be given the fillers.
         vars(self)["training_step"] = functools.partial(self._weighted_step, self.training_step)
-        self._needs_fixed_size = _refusals.needs_fixed_size(self, rendezvous is not None)
+        self._needs_fixed_size = _refusals.needs_fixed_size(self, rendezvous)
         #: What follows is of one call of `Trainer.train`, which is a round or a launcher's attempt.
         self._elastic_state: ElasticState | None = None
         self._safe_point: Callable[[], None] = lambda: None
@@ -106,7 +106,7 @@ class ElasticTrainer(Trainer):
             SystemExit: With code 143 after a SIGTERM, and with 0 in a spare that was never needed.
             StateMismatchError: A checkpoint has not given back what was saved, or the ranks differ.
         """
-        _refusals.check_trainer(self, self._rendezvous is not None)
+        _refusals.check_trainer(self, self._rendezvous)
         if trial is not None:
             refuse("hyperparameter_search", "each trial would go on from the one before")
         path = resume_from_checkpoint
@@ -266,6 +266,12 @@ class ElasticTrainer(Trainer):
     def _fixed_size(self) -> int | None:
         return self.args.world_size if self._needs_fixed_size else None
 
+    @property
+    def _data_settings(self) -> dict[str, int]:
+        """What must stay the same in every round, also after a resize."""
+        size = {"world_size": self._fixed_size} if self._fixed_size else {}
+        return {**self._loader.settings, **size}
+
     @functools.cached_property
     def _kept(self) -> KeptState:
         return KeptState(self, self._extra_objects)
@@ -303,7 +309,7 @@ class ElasticTrainer(Trainer):
         def commit() -> None:
             # To commit a step again would pass for progress, and hide a loop of failures.
             if state.step != self.state.global_step:
-                state.step, state.data = self.state.global_step, self._loader.settings
+                state.step, state.data = self.state.global_step, self._data_settings
                 state.modes = self._kept.describe_modes()
                 callbacks = self.callback_handler.callbacks
                 state.progress.value = progress.snapshot(self.state, callbacks)
@@ -323,11 +329,11 @@ class ElasticTrainer(Trainer):
 
     def _begin(self) -> None:
         """`Trainer` has made the optimizer and the scheduler, and loaded any checkpoint."""
-        state, settings = self._elastic_state, self._loader.settings
+        state = self._elastic_state
         _progress.restore_callbacks(self.state, self.callback_handler.callbacks)
         self._gradients = Gradients(self, counts_items=self._count_items is not None)
         if self._checkpoint:
-            _checkpoints.check_data(Path(self._checkpoint), settings, self._fixed_size)
+            _checkpoints.check_data(Path(self._checkpoint), self._loader.settings, self._fixed_size)
             self._kept.load(Path(self._checkpoint))
         if self.is_fsdp_enabled:
             check_sharded(self._kept.objects["model"])
@@ -335,10 +341,11 @@ class ElasticTrainer(Trainer):
         self._saved_folder = self._checkpoint
         if state is None:
             return
-        if state.data not in (None, settings):
+        if state.data not in (None, settings := self._data_settings):
             raise ConfigError(
                 f"the job trains with the data settings {state.data}, and this node has "
                 f"{settings}; use the same dataset, global_batch_size and seed on every node"
+                + (", and keep the world size" if self._fixed_size else "")
             )
         state.attach(**self._kept.objects)
         if state.modes:

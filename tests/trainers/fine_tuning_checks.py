@@ -1,5 +1,6 @@
 """Checksums, replicas and refusals. Each function gets a folder and etcd's URL."""
 
+import asyncio
 import importlib
 import inspect
 import logging
@@ -20,7 +21,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostL
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 
 import asyncrdzv.transformers
-from asyncrdzv import BlockingRendezvous, ConfigError, StateMismatchError
+from asyncrdzv import BlockingRendezvous, ConfigError, Job, StateMismatchError
 from asyncrdzv._adapters.checksums import checksum
 from asyncrdzv.transformers import ElasticTrainer
 from tests.torch import failpoints
@@ -260,7 +261,7 @@ def the_rest_of_trl_is_refused(folder, url):
             callbacks=[trl.BEMACallback()],
             global_batch_size=4,
         )
-    elastic = {"rendezvous": _rendezvous(url)}
+    elastic = {"rendezvous": _rendezvous(url, size=2)}
     _refused("'aot' in a job whose size", hf.dpo, folder, {"loss_type": ["aot"]}, **elastic)
     os.environ["ASYNCRDZV_AGENT_NNODES"] = "1:2"
     _refused("ORPOTrainer in a job whose size may change", hf.orpo, folder, per_device=2)
@@ -275,6 +276,21 @@ def a_loss_that_depends_on_micro_batches_runs_at_one_size(folder, url):
     path = Path(folder, "checkpoint-3/elastic_data.json")
     path.write_text(path.read_text().replace('"world_size": 1', '"world_size": 2'))
     _refused("was trained by 2 ranks", setup, folder)
+
+
+def such_a_loss_runs_with_a_rendezvous_of_one_size_until_it_is_resized(folder, url):
+    def at_step(step):
+        if step == 1 and dist.get_rank() == 0:
+            asyncio.run(Job(url, run_id="job").resize(min_nodes=1, max_nodes=1))
+
+    def node(_):
+        importlib.reload(asyncrdzv.transformers)
+        with BlockingRendezvous(url, run_id="job", min_nodes=2) as rendezvous:
+            assert rendezvous.node_range == (2, 2)
+            with pytest.raises(ConfigError, match="keep the world size"):
+                hf.orpo(folder, at_step, per_device=2, rendezvous=rendezvous)
+
+    in_forks(2, node)
 
 
 def fsdp_is_refused_where_it_would_go_wrong(folder, url):
