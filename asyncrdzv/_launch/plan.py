@@ -152,10 +152,12 @@ def _checked_function(function: Callable[[], object]) -> Callable[[], object]:
 
 def _checked_command(target: object) -> list[str]:
     words = target if isinstance(target, list | tuple) else ()
-    if not words or not all(isinstance(each, str | os.PathLike) for each in words):
+    wrong = [each for each in words if not isinstance(each, str | os.PathLike)]
+    if wrong or not words:
+        which = f" with {wrong[0]!r} in it" if wrong else ""
         raise ConfigError(
             "launch takes a function, or a list of strings with a Python script and its arguments, "
-            f"such as ['train.py', '--lr=0.1']; it got a {type(target).__name__}"
+            f"such as ['train.py', '--lr=0.1']; it got a {type(target).__name__}{which}"
         )
     script, *arguments = map(os.fspath, words)
     if Path(script).name.startswith("python") and not script.endswith(".py"):

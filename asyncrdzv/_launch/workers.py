@@ -56,10 +56,17 @@ class LaunchedWorkers(WorkerSupervisor):
         """Start or dismiss workers, and set the job's maximum if that follows their number."""
         async with self._resizing:
             self._check_running()
+            # They go anyway, so they must not count, and new workers get their local ranks.
+            await asyncio.gather(*map(self._dismiss, await self._leaving()))
+            self._check_running()
             if (lacking := nodes - len(self._supervising)) < 0:
                 # These leave first, so that the job regroups once, and keeps the same workers.
                 surplus = await self._most_dispensable(-lacking)
+                monitors = [self._monitors[each] for each in surplus]
                 await asyncio.gather(*map(self._dismiss, surplus))
+                self._was_resized = True  # Even if this run cannot be told, the next must be.
+                names = {each.latest.node_id for each in monitors if each.latest}
+                await self._evict_if_forming(names)
             await self._tell_job(nodes)
             self._size, self._was_resized = nodes, True
             free = (each for each in itertools.count() if each not in self._supervising)
@@ -152,6 +159,30 @@ class LaunchedWorkers(WorkerSupervisor):
         except RendezvousError:
             return False
         return True
+
+    async def _leaving(self) -> list[int]:
+        """The local ranks of the workers that an operator has drained or evicted."""
+        job = self._context.job
+        listed = await bridge.call(operations.list_overview(job, Deadline(_ETCD_SECONDS)))
+
+        def is_leaving(beat: Heartbeat) -> bool:
+            member = listed.get(job.keys.member(beat.node_id))
+            is_asked = member is not None and job.keys.drain(member.lease) in listed
+            return is_asked or beat.drained or beat.evicted
+
+        beats = {each: self._monitors[each].latest for each in self._supervising}
+        return [each for each, beat in beats.items() if beat and is_leaving(beat)]
+
+    async def _evict_if_forming(self, node_ids: set[str]) -> None:
+        """Remove the nodes of workers that have ended, whose leases might hold up the first round.
+
+        If one of them has only just begun the run, nobody can resize that while its lease lasts.
+        """
+        if (status := await self._status()).state == "forming":
+            for node_id in node_ids.intersection(node.node_id for node in status.spares):
+                evicting = operations.evict(self._context.job, node_id, Deadline(_ETCD_SECONDS))
+                with contextlib.suppress(RendezvousError):  # It has gone meanwhile.
+                    await bridge.call(evicting)
 
     async def _most_dispensable(self, count: int) -> list[int]:
         """So many local ranks: those without a rank, and then the highest.

@@ -117,6 +117,26 @@ async def test_a_first_round_does_not_wait_for_workers_that_were_removed(url):
         await run.wait()
 
 
+async def test_a_first_round_does_not_wait_for_a_removed_worker_that_began_the_run(url):
+    def main():
+        from asyncrdzv._rendezvous.coordinator.coordinator import Coordinator
+
+        if os.environ["LOCAL_RANK"] == "1":  # It ends before the run has a lease of its own.
+            Coordinator.lead = lambda *_: asyncio.Event().wait()
+        else:
+            with BlockingStore(url, prefix="test") as store:
+                store.get("resized")
+        with BlockingRendezvous.from_env() as node:
+            return node.join().world_size
+
+    async with launch(main, nodes=2, url=url, node_id="w", lease_ttl=600) as run:
+        await status_when(url, lambda status: status.coordinator == "w-1", run.job.run_id)
+        await run.resize(1)
+        async with Store(url, prefix="test") as store:
+            await store.set("resized", "")
+        assert await run.wait() == 1
+
+
 async def test_the_first_failure_is_raised_once_no_restart_is_left(url, new_children):
     def main():
         if os.environ["LOCAL_RANK"] == "0":
@@ -174,7 +194,7 @@ async def test_bad_arguments_start_nothing(new_children):
         (lambda rank: None, {}, "no arguments"),
         (lambda: lock, {}, "cannot send .* pickle"),
         ("train.py --lr 1", {}, "list of strings"),
-        ([__file__, 1], {}, "list of strings"),
+        ([__file__, 1], {}, "list of strings.* a list with 1 in it"),
         (["python", __file__], {}, "leave out 'python'"),
         (["missing.py"], {}, "no script 'missing.py'"),
         (print, {"nodes": 0}, "nodes must be an integer"),

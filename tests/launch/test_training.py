@@ -92,6 +92,18 @@ async def test_shrinking_just_after_a_replacement_keeps_the_state():
         assert await run.wait() == 5
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+async def test_a_resize_does_not_count_a_worker_that_is_being_drained(nodes):
+    async with launch(counting(), nodes=2, node_id="w") as run:
+        await run.job.assign(bonus=5)
+        drained, other = run.pids
+        await run.job.drain("w-0")
+        await run.resize(nodes)
+        assert (len(run.pids), run.pids[-1], drained in run.pids) == (nodes, other, False)
+        await run.job.assign(done=True)
+        assert await run.wait() == 5
+
+
 def test_the_readmes_example():
     [example] = re.findall(r"^```py\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
     program = f"{README_MAIN}\n{example}\nprint(model)"
