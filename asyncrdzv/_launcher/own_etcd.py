@@ -12,7 +12,7 @@ import psutil
 
 from asyncrdzv._agent.conf import Conf
 from asyncrdzv._etcd import parse_url
-from asyncrdzv._job import Job
+from asyncrdzv._job import Job, Status, list_jobs
 from asyncrdzv._launcher import guests
 from asyncrdzv._launcher.context import StopRequest
 from asyncrdzv._launcher.failure import HostFailedError, JobFailedError, UnhealthyError, first_error
@@ -62,8 +62,7 @@ class SharedEtcdUser:
             if is_mine and (etcd := await self._bind(stack)):
                 # The address may lead to another host, if two have --node-rank 0.
                 own_url = etcd.url.replace("0.0.0.0", "127.0.0.1") + quote(self._url.prefix)
-                job = Job(own_url, self._run_id)
-                await first_of(lambda: self._as_server(work, job), lambda: _keep_running(etcd))
+                await first_of(lambda: self._as_server(work, own_url), lambda: _keep_running(etcd))
             elif is_mine is not None:
                 await self._as_guest(work)
 
@@ -118,7 +117,7 @@ class SharedEtcdUser:
                 "on that host, and that this host reaches the port"
             ) from None
 
-    async def _as_server(self, work: Callable[[], Awaitable[None]], job: Job) -> None:
+    async def _as_server(self, work: Callable[[], Awaitable[None]], url: str) -> None:
         arrivals, error = Deadline(_ARRIVAL_SECONDS), None
         try:
             await work()
@@ -128,15 +127,15 @@ class SharedEtcdUser:
         if not isinstance(error, UnhealthyError) or self._options.nnodes[1] == 1:
             arrivals = Deadline(0)
         why = f" ({str(error).splitlines()[0]})" if error and str(error) else ""
-        await first_of(lambda: self._stay(job, arrivals, is_over, why), self._stop.repeated.wait)
+        await first_of(lambda: self._stay(url, arrivals, is_over, why), self._stop.repeated.wait)
         if error:
             raise error
 
-    async def _stay(self, job: Job, arrivals: Deadline, is_over: bool, why: str) -> None:
+    async def _stay(self, url: str, arrivals: Deadline, is_over: bool, why: str) -> None:
         """Wait until no other host needs etcd."""
         quiet: Deadline | None = Deadline(_QUIET_SECONDS)
         with contextlib.suppress(RendezvousError):
-            while (needed := await self._is_needed(job, is_over)) or not arrivals.passed:
+            while (needed := await self._is_needed(url, is_over)) or not arrivals.passed:
                 arrivals = Deadline(0) if needed or self._stop.signal else arrivals
                 if quiet and quiet.passed:
                     quiet = None
@@ -147,13 +146,24 @@ class SharedEtcdUser:
                     )
                 await anyio.sleep(_POLL_SECONDS if quiet else 5 * _POLL_SECONDS)
 
-    async def _is_needed(self, job: Job, is_over: bool) -> bool:
-        status = await job.status()
-        if is_over and status.state == "forming" and len(status.spares) < status.min_nodes:
-            return False  # They are in their next command, and wait for that of this host.
+    async def _is_needed(self, url: str, is_over: bool) -> bool:
+        status = await Job(url, self._run_id).status()
         # torchrun's agents are members and no guests. This host's dead workers may be too.
         has_agents = not self._options.in_process and bool(status.nodes or status.spares)
-        return has_agents or await bridge.call(guests.count(handle_of(job).url)) > 0
+        if is_over:
+            # Hosts that are in their next command wait for that of this host, under any id.
+            others = [
+                await job.status() for job in await list_jobs(url) if job.run_id != self._run_id
+            ]
+            if any(each.nodes for each in others):
+                return True
+            if _lacks_nodes(status) or (not has_agents and any(map(_lacks_nodes, others))):
+                return False
+        return has_agents or await bridge.call(guests.count(parse_url(url))) > 0
+
+
+def _lacks_nodes(status: Status) -> bool:
+    return status.state == "forming" and len(status.spares) < status.min_nodes
 
 
 async def _keep_running(etcd: LocalEtcd) -> None:

@@ -11,6 +11,7 @@ from tests.hosts.crew import HUGE, LIFELINE, Crew
 from tests.hosts.network import Network
 from tests.launcher.launchers import Launchers
 from tests.support import python
+from tests.torch.zygote import eventually
 
 #: The hosts have their ports to themselves.
 PORT = 29500
@@ -39,8 +40,8 @@ class Cluster:
         launcher.next_worker = lambda: self._launchers[name].workers(launcher)[0]
         return launcher
 
-    def status(self, **env):
-        command = "-m", "asyncrdzv._cli", "status", "job", f"--url=head:{PORT}"
+    def status(self, run_id="job", **env):
+        command = "-m", "asyncrdzv._cli", "status", run_id, f"--url=head:{PORT}"
         return self.hosts["other"].call(python, *command, env=os.environ | env, check=False)
 
 
@@ -98,6 +99,25 @@ def test_under_c10d_the_host_with_the_address_serves_until_the_other_has_gone(cl
 
     worker.exit(0)
     assert (other.status(), head.status()) == (0, 143)
+
+
+@pytest.mark.slow
+def test_the_head_makes_way_for_a_next_command_with_another_id(cluster):
+    def start(name, run_id):
+        flags = "--rdzv-backend=c10d", f"--rdzv-endpoint=head:{PORT}", f"--rdzv-id={run_id}"
+        return cluster.start(name, 2, *flags)
+
+    head, other = start("head", "job"), start("other", "job")
+    workers = head.next_worker(), other.next_worker()
+    early = start("other", "next")
+    eventually(lambda: "forming" in cluster.status("next").stdout)
+
+    for worker in workers:
+        worker.exit(0)
+
+    assert (other.status(), head.status()) == (0, 0)
+    assert start("head", "next").next_worker().env["WORLD_SIZE"] == "2"
+    assert early.next_worker().env["WORLD_SIZE"] == "2"
 
 
 @pytest.mark.slow
