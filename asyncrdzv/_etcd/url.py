@@ -14,7 +14,8 @@ from asyncrdzv.errors import ConfigError
 
 _USES_TLS = {"etcd": False, "http": False, "etcds": True, "https": True}
 _FILES = ("cacert", "cert", "key")
-_FORM = "write etcd://[user[:password]@]host[:port][,host...][/prefix][?cacert=&cert=&key=]"
+#: It shows no password, which the command would mask like a real one.
+_FORM = "write etcd://[user@]host[:port][,host...][/prefix][?cacert=&cert=&key=]"
 _MAX_PREFIX_BYTES = 1024
 
 

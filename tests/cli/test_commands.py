@@ -147,6 +147,7 @@ def test_resetting_an_unknown_job_says_so():
         (["status", ""], "run_id"),
         (["status", "--url", " "], "set ASYNCRDZV_URL"),
         (["status", "--url", "redis://127.0.0.1"], "bad etcd URL"),
+        (["status", "--url", "127.0.0.1:port"], "write etcd://[user@]host[:port]"),
         (["status", "--timeout", "-1"], "timeout must be"),
         (["finish", "gpt", "--linger", "nan"], "linger must be"),
     ],
