@@ -133,6 +133,8 @@ def _as_json(value: Any) -> object:
 
 def _check_names(options: Mapping[str, Any]) -> None:
     known = [*inspect.signature(Rendezvous).parameters, "nodes", "max_restarts"]
+    if options.keys() & {"args", "kwargs"}:
+        raise ConfigError("launch calls its function without arguments; use functools.partial")
     for name in sorted(options.keys() - known):
         [nearest] = difflib.get_close_matches(name, known, n=1, cutoff=0)
         raise ConfigError(f"launch has no argument {name!r}; the nearest is {nearest!r}")

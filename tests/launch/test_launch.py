@@ -203,6 +203,7 @@ async def test_bad_arguments_start_nothing(new_children):
         (print, {"max_restarts": -1}, "max_restarts"),
         (print, {"lease_ttl": 1}, "lease_ttl"),
         (print, {"lastcall": 1}, "nearest is 'last_call'"),
+        (print, {"args": (1,)}, "functools.partial"),
         (print, {"url": "redis://127.0.0.1"}, "redis"),
     ]:
         with pytest.raises(ConfigError, match=message):

@@ -231,7 +231,8 @@ def _check_all_agree(gloo: Any, name: str, tensors: Sequence[torch.Tensor]) -> N
     for tensor in tensors:
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             raise ConfigError(
-                f"{name} takes dense tensors, and this {type(tensor).__name__} is none"
+                f"{name} takes dense tensors, not this {type(tensor).__name__}; "
+                "for a state_dict, give its values()"
             )
     digest = xxhash.xxh3_64_intdigest(
         repr([name, *((each.shape, each.dtype) for each in tensors)]).encode()

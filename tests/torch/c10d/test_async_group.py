@@ -81,7 +81,7 @@ async def test_mistakes_are_errors_on_every_rank_and_change_no_tensor(url):
         (lambda group: group.all_reduce(tensors[group.rank]), "other shapes"),
         (lambda group: group.broadcast(tensors[0], group.rank), "another call"),
         (lambda group: group.broadcast(tensors[0], 2), "src must be a rank from 0 to 1"),
-        (lambda group: group.broadcast({"weight": tensors[0]}, 0), "this str is none"),
+        (lambda group: group.broadcast({"weight": tensors[0]}, 0), "give its values"),
     ]:
         for error in await on_each(memberships, work):
             assert isinstance(error, ConfigError), error
