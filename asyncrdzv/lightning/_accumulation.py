@@ -20,6 +20,7 @@ from lightning.pytorch.loops.utilities import _block_parallel_sync_behavior
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from torch.nn import SyncBatchNorm
+from torch.optim import LBFGS
 
 from asyncrdzv._adapters.modes import frozen_names
 from asyncrdzv._adapters.ranks import gather
@@ -91,6 +92,10 @@ class Accumulation(_AutomaticOptimization):
                 for result, (_, weight) in zip(results, step, strict=True)
                 if result.loss is not None
             ]
+            if losses and isinstance(optimizer, LBFGS):
+                # It decides by the loss, which must then be the global batch's, as the gradient is.
+                whole = trainer.strategy.reduce(sum(loss * weight for loss, weight in losses))
+                return dataclasses.replace(results[0], closure_loss=whole)
             if len(losses) < 2:
                 return results[0]
             mean = sum(loss * weight for loss, weight in losses) / sum(w for _, w in losses)

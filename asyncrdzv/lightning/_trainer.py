@@ -18,6 +18,7 @@ from torchmetrics import Metric
 
 from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
 from asyncrdzv._adapters import extra_state as extra
+from asyncrdzv._adapters.attaching import attach
 from asyncrdzv._adapters.checksums import Checksums, checksums, compare_replicas
 from asyncrdzv._adapters.refusals import check_options
 from asyncrdzv._adapters.unchecked import Unchecked
@@ -197,7 +198,7 @@ class ElasticTrainer(Trainer):
             if self._elastic_state and self._check_replicas:
                 # The snapshot has the same tensors, but a commit compares only those of objects.
                 optimizers = {f"optimizer_{n}": each for n, each in enumerate(self.optimizers)}
-                self._elastic_state.attach(model=self.lightning_module, **optimizers)
+                attach(self._elastic_state, self.lightning_module, **optimizers)
 
         def before_step() -> None:
             # Lightning's own are written in the middle of the work that follows a step.

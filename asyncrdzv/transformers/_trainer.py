@@ -16,6 +16,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer_utils import TrainOutput
 
 from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
+from asyncrdzv._adapters.attaching import attach
 from asyncrdzv._adapters.refusals import check_options, check_sharded, refuse
 from asyncrdzv._adapters.unchecked import Unchecked
 from asyncrdzv.torch import ElasticLoader, ElasticState, run_elastic, save_before_restart
@@ -347,7 +348,7 @@ class ElasticTrainer(Trainer):
                 f"{settings}; use the same dataset, global_batch_size and seed on every node"
                 + (", and keep the world size" if self._fixed_size else "")
             )
-        state.attach(**self._kept.objects)
+        attach(state, **self._kept.objects)
         if state.modes:
             self._kept.freeze_only(state.modes["frozen"])
 

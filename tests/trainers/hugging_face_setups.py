@@ -139,6 +139,16 @@ def images(**columns):
     ]
 
 
+def partial_state_dict(*where, **elastic):
+    def leave_out_the_frozen(module, state, *_):
+        del state["model.embed_tokens.weight"]
+
+    model = language_model()
+    model.model.embed_tokens.requires_grad_(False)
+    model.register_state_dict_post_hook(leave_out_the_frozen)
+    return train(model, *where, **elastic)
+
+
 def mixtral(*where, **elastic):
     """The best checkpoint is the first, so that it has to be loaded at the end."""
     best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}

@@ -70,6 +70,23 @@ class FailingLate(Module):
         self.at_step(self.global_step - 1)
 
 
+class Partial(Module):
+    """Its checkpoints leave out the frozen layer, in the way that Lightning's manual shows."""
+
+    def __init__(self, at_step):
+        super().__init__(at_step)
+        self.backbone.requires_grad_(False)
+        self.strict_loading = False
+
+    def state_dict(self):
+        return {key: each for key, each in super().state_dict().items() if "backbone" not in key}
+
+
+class LineSearch(Module):
+    def make_optimizer(self, parameters):
+        return torch.optim.LBFGS(parameters, max_iter=2, line_search_fn="strong_wolfe")
+
+
 class Zero(Module):
     def make_optimizer(self, parameters):
         return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, lr=0.05, eps=1e-3)
@@ -175,6 +192,8 @@ unfreezing = partial(fit, kind=Unfreezing)
 unfreezing_a_static_graph = partial(static_graph, kind=Unfreezing)
 double_precision = partial(fit, precision="64-true")
 failing_after_a_checkpoint = partial(fit, kind=FailingLate)
+partial_state_dict = partial(fit, kind=Partial)
+line_search = partial(double_precision, kind=LineSearch)
 zero = partial(fit, kind=Zero)
 fsdp_with_whole_checkpoints = partial(fsdp, in_shards=False)
 fsdp_with_unfreezing = partial(fsdp, kind=ShardedUnfreezing)
