@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sized
+from collections.abc import Collection, Sized
 
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainingArguments
@@ -93,6 +93,19 @@ def check_dataset(dataset: object) -> None:
         refuse(
             f"a dataset without a length and indices, such as this {type(dataset).__name__}",
             "its samples cannot be dealt out anew after a regroup",
+        )
+
+
+def check_precomputing(given: Collection[object]) -> None:
+    """`given` has the constructor's arguments, in a job whose ranks are made by a launcher."""
+    precomputes = any(getattr(each, "precompute_ref_log_probs", False) for each in given)
+    is_in_memory = any(getattr(each, "cache_files", None) == [] for each in given)
+    has_peers = int(os.environ.get("WORLD_SIZE", 1)) > 1 or _size_may_change(None)
+    if precomputes and is_in_memory and has_peers:
+        refuse(
+            "precompute_ref_log_probs and a dataset in memory",
+            "TRL would write a file that only one rank finds",
+            "load the dataset from a folder that all hosts share",
         )
 
 

@@ -75,6 +75,8 @@ class ElasticTrainer(Trainer):
         self._extra_objects, self._check_replicas = extra_state, check_replicas
         _refusals.check_class(type(self), ElasticTrainer)
         _refusals.check_dataset(options.get("train_dataset"))
+        if rendezvous is None:
+            _refusals.check_precomputing([*arguments, *options.values()])
         super().__init__(*arguments, **options)
         _refusals.check_trainer(self, rendezvous)
         # Not an override, since that of a subclass would then be given the fillers.

@@ -265,6 +265,8 @@ def the_rest_of_trl_is_refused(folder, url):
     _refused("'aot' in a job whose size", hf.dpo, folder, {"loss_type": ["aot"]}, **elastic)
     os.environ["ASYNCRDZV_AGENT_NNODES"] = "1:2"
     _refused("ORPOTrainer in a job whose size may change", hf.orpo, folder, per_device=2)
+    precomputing = {"precompute_ref_log_probs": True}
+    _refused("a dataset in memory", hf.dpo, folder, precomputing, with_lora=True)
 
 
 def a_loss_that_depends_on_micro_batches_runs_at_one_size(folder, url):
