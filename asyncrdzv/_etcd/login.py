@@ -7,7 +7,7 @@ from aetcd import rpc
 from attrs import define
 from grpc.aio import Metadata
 
-from asyncrdzv._etcd.failures import NoAnswer, RetryableError
+from asyncrdzv._etcd.failures import NoAnswer, RetryableError, TokenExpired
 from asyncrdzv._etcd.link import NEEDS_LEADER, Link
 from asyncrdzv._etcd.url import Cluster, Endpoint
 from asyncrdzv._runtime import Tasks
@@ -111,12 +111,17 @@ class Login:
         """
         try:
             with contextlib.suppress(RetryableError):
-                await link.probe(NEEDS_LEADER, _CHECK_SECONDS / 4)
+                await _probe_without_token(link)
                 try:
                     await link.probe(metadata, _CHECK_SECONDS)
                 except NoAnswer:
-                    await link.probe(NEEDS_LEADER, _CHECK_SECONDS / 4)
+                    await _probe_without_token(link)
                     self.forget(metadata)
         finally:
             self._checking = False
             await link.close()
+
+
+async def _probe_without_token(link: Link) -> None:
+    with contextlib.suppress(TokenExpired):  # To be asked for a login is an answer too.
+        await link.probe(NEEDS_LEADER, _CHECK_SECONDS / 4)
