@@ -69,7 +69,7 @@ def latest_release(tmp_path_factory):
     return Release(tmp_path_factory.mktemp("latest_release"), LATEST)
 
 
-@pytest.fixture(scope="session", params=["first", "latest"])
+@pytest.fixture(scope="session", params=[pytest.param("first", marks=pytest.mark.slow), "latest"])
 def any_release(request, released, latest_release):
     return released if request.param == "first" else latest_release
 

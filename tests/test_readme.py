@@ -81,7 +81,7 @@ class Installation:
         return self.run(command.replace(program, f"python {path}", 1).replace("localhost", url))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_rendezvous_by_itself(source, tmp_path):
     installed = Installation(tmp_path, source)
     example = blocks("python")[1] + "import asyncrdzv; print(asyncrdzv.__path__[0])"

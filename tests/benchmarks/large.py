@@ -69,7 +69,7 @@ class Trainer:
 
         def move(group, moves, real=restore.transfer):
             moves = list(moves)
-            sent.append(sum(len(block) * len(targets) for _, targets, block in moves))
+            sent.append(sum(len(block) * len(targets) for _, targets, block, _ in moves))
             real(group, moves)
 
         def fingerprints(*args, real=ReplicaChecker.fingerprints):

@@ -24,6 +24,7 @@ def examples(released, monkeypatch, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_the_demo_and_its_trainer(examples):
     done = python(examples / "demo.py")
     assert "Traceback" not in done.stdout + done.stderr

@@ -48,6 +48,7 @@ def worker(pipe, url, folder, dies):
     )
 
 
+@pytest.mark.slow
 def test_it_learns_the_text_through_a_crash_and_an_arrival(url, tmp_path):
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")

@@ -95,6 +95,7 @@ async def test_when_a_stalled_etcd_drops_every_lease_the_nodes_regroup(etcd, pro
     assert [(m.round, m.rank) for m in await join_all(nodes)] == [(2, 0), (2, 1), (2, 2)]
 
 
+@pytest.mark.slow
 def test_gloo_trains_on_while_etcd_is_down_for_three_leases():
     lines = python(Path(__file__).with_name("outage.py")).stdout.splitlines()
     assert sorted(line for line in lines if line.startswith("rank")) == [

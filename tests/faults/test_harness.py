@@ -116,6 +116,7 @@ def test_the_checker_finds_each_violation_in_training(index, edit, found):
     assert any(each.startswith(found) for each in training_violations(history, [1.0, 2.0]))
 
 
+@pytest.mark.slow
 async def test_one_deck_of_faults_breaks_no_rule():
     history, found = await harness.run(seed=0, count=sum(harness.DECK.values()))
     assert found == []

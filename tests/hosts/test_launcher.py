@@ -18,7 +18,11 @@ from tests.torch.zygote import eventually
 CLI = "-m", "asyncrdzv._cli"
 
 
-@pytest.mark.parametrize("mode", ["--role=default", "--in-process"], ids=["restarts", "in-process"])
+@pytest.mark.parametrize(
+    "mode",
+    [pytest.param("--role=default", marks=pytest.mark.slow), "--in-process"],
+    ids=["restarts", "in-process"],
+)
 def test_training_comes_through_every_fault_with_an_undisturbed_runs_weights(site, tmp_path, mode):
     journal, hosts = Journal(tmp_path / "journal"), dict(zip("abc", site.hosts("abc"), strict=True))
     in_process, since = mode == "--in-process", 0

@@ -67,7 +67,9 @@ def pid_namespaces():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a PID namespace")
 
 
-@pytest.mark.parametrize("launcher", ["asyncrdzv run", "torchrun"])
+@pytest.mark.parametrize(
+    "launcher", ["asyncrdzv run", pytest.param("torchrun", marks=pytest.mark.slow)]
+)
 def test_as_pid_1_it_obeys_sigterm_before_the_first_round(launchers, pid_namespaces, launcher):
     torchrun = {
         "run": [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=asyncrdzv"],

@@ -14,7 +14,9 @@ from tests.trainers import settings
 
 IN_PROCESS = "run --in-process"
 SCRIPTS = pytest.mark.parametrize("script", ["hugging_face", "with_lightning"])
-WAYS = pytest.mark.parametrize("way", ["torchrun", "run", IN_PROCESS])
+WAYS = pytest.mark.parametrize(
+    "way", [pytest.param("torchrun", marks=pytest.mark.slow), "run", IN_PROCESS]
+)
 BATCHES = [batch for epoch in range(settings.EPOCHS) for batch in settings.global_batches(epoch)]
 
 

@@ -174,10 +174,12 @@ def test_a_straggler_with_the_missing_shard_is_waited_for(start, url, comes):
     if comes:
         until_status(url, lambda status: (status.round, status.world_size) == (2, 1))
         b.send()
+        # It fills the job, so that b need not wait for the last call.
+        start(node, url, "d", (1, 3), "sharded", calm, 6, settings)
         assert b.recv()[0] == {-6}
     outcome, began, warnings = a.recv()
     if comes:
-        assert (outcome, began) == ({-6}, [(0, 3), (2, 2)])
+        assert (outcome, began) == ({-6}, [(0, 3), (2, 3)])
     else:
         assert isinstance(outcome, StateLostError)
         assert any("lacks shards of commit 2" in text for text in warnings)

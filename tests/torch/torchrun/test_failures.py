@@ -48,7 +48,7 @@ def stopped(*nodes):
         node.send_signal(signal.SIGCONT)
 
 
-@pytest.mark.parametrize("victim", ["first", "last"])
+@pytest.mark.parametrize("victim", ["first", pytest.param("last", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_the_others_carry_on_after_a_signal_and_the_agent_can_come_back(agents, number, victim):
     # The first is alone at the start, so it is rank 0 and the coordinator.
