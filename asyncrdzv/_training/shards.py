@@ -1,4 +1,4 @@
-"""Where the replicas of shards go, and who sends what when the world size changes.
+"""Regions of tensors, and where the replicas of shards go.
 
 A part is all the shards of one rank. Ranks with the same shards, as under HSDP, have the same part,
 which is numbered after the lowest of them.
@@ -9,8 +9,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
-
-from asyncrdzv.errors import StateLostError
 
 #: By part: the ranks that have it in memory.
 Holders = Mapping[int, Sequence[int]]
@@ -26,6 +24,10 @@ class Box(NamedTuple):
     def load(cls, fields: Any) -> Self:
         return cls(tuple(fields[0]), tuple(fields[1]))
 
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Self:
+        return cls((0,) * len(shape), tuple(shape))
+
     @property
     def volume(self) -> int:
         return math.prod(self.sizes)
@@ -34,6 +36,20 @@ class Box(NamedTuple):
         starts = tuple(map(max, self.offsets, other.offsets))
         ends = map(min, self.ends, other.ends)
         return Box(starts, tuple(max(0, b - a) for a, b in zip(starts, ends, strict=True)))
+
+    def chunk(self, dim: int, count: int, index: int) -> "Box":
+        """One of `count` chunks along `dim`. As in `torch.chunk`, the last are short or empty."""
+        offsets, sizes = [*self.offsets], [*self.sizes]
+        step = -(-sizes[dim] // count)
+        start = min(index * step, sizes[dim])
+        offsets[dim], sizes[dim] = offsets[dim] + start, min(step, sizes[dim] - start)
+        return Box(tuple(offsets), tuple(sizes))
+
+    def chunks_in(self, region: "Box", dim: int, count: int) -> range:
+        """The indices of those chunks that have some of `region`, which overlaps this one."""
+        step, start = -(-self.sizes[dim] // count), region.offsets[dim] - self.offsets[dim]
+        end = min(start + region.sizes[dim], self.sizes[dim])
+        return range(max(start, 0) // step, -(-end // step))
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
         """Where this region lies in a tensor that holds `outer`."""
@@ -48,16 +64,6 @@ class Box(NamedTuple):
 class Copy(NamedTuple):
     """A part that goes from one rank to another."""
 
-    part: int
-    source: int
-    target: int
-
-
-class Piece(NamedTuple):
-    """A region of the tensor `key`, which `source` takes out of `part` for `target`."""
-
-    key: str
-    box: Box
     part: int
     source: int
     target: int
@@ -87,35 +93,6 @@ def plan_hand_on(holders: Holders, staying: Sequence[int]) -> list[Copy]:
     stay, targets = set(staying), itertools.cycle(staying)
     leaving = ((part, ranks) for part, ranks in holders.items() if stay.isdisjoint(ranks))
     return [Copy(part, ranks[0], next(targets)) for part, ranks in leaving]
-
-
-def plan_reshard(
-    rank: int,
-    wants: Sequence[Mapping[str, Box]],
-    offers: Sequence[Mapping[int, Mapping[str, Box]]],
-) -> list[Piece]:
-    """The pieces that `rank` sends or gets, given what each rank wants and what its parts have."""
-    holders = holders_of([list(parts) for parts in offers])
-    boxes: dict[str, dict[Box, int]] = {}
-    for part, ranks in holders.items():
-        for key, box in offers[ranks[0]][part].items():
-            boxes.setdefault(key, {}).setdefault(box, part)
-    pieces = []
-    for target, wanted in enumerate(wants):
-        sources = {p: target if target in rs else rs[target % len(rs)] for p, rs in holders.items()}
-        for key, want in wanted.items():
-            found = [
-                Piece(key, common, part, sources[part], target)
-                for box, part in boxes.get(key, {}).items()
-                if rank in (target, sources[part]) and (common := box.overlap(want)).volume
-            ]
-            if target == rank and sum(piece.box.volume for piece in found) != want.volume:
-                raise StateLostError(
-                    f"the ranks' shards of state.{key} do not add up to it; shard every tensor "
-                    "over a mesh that has all ranks"
-                )
-            pieces += found
-    return pieces
 
 
 def replica_ranks(hosts: Sequence[str]) -> list[int]:

@@ -18,6 +18,8 @@ EXTRA_STATE = "_extra_state"
 COLLECTIVE_MODULES = re.compile(r"torch\.(distributed|nn\.parallel|autograd|futures|_ops)\b")
 #: In `distributed_c10d`: the function and the class that wrap a group at the debug level DETAIL.
 DEBUG_FACTORY, DEBUG_WRAPPER = "_create_process_group_wrapper", "_ProcessGroupWrapper"
+#: The placement with which FSDP2 cuts a dimension that tensor parallelism has cut.
+STRIDED_SHARD = "_StridedShard"
 #: The methods of torchrun's agent that the backend wraps.
 AGENT_ASSIGN, AGENT_MONITOR, AGENT_STOP = "_assign_worker_ranks", "_monitor_workers", "_shutdown"
 #: What the `.metadata` of a distributed checkpoint names, besides public classes.
@@ -76,12 +78,6 @@ def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
 
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
-
-
-def local_chunk(dtensor: Any) -> Any:
-    """The `offsets` and `sizes` of this rank's part of a DTensor."""
-    (chunk,) = dtensor.__create_chunk_list__()
-    return chunk
 
 
 def clear_dtensor_caches() -> None:

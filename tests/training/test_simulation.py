@@ -1,6 +1,5 @@
 """Seeded jobs of sharded ranks that die, freeze, return and arrive, with the real plans."""
 
-import itertools
 import json
 import random
 from collections import Counter
@@ -17,7 +16,7 @@ from asyncrdzv._training.recovery import (
     WaitForHolders,
     plan_recovery,
 )
-from asyncrdzv._training.shards import Box, holders_of, plan_replicas, plan_reshard
+from asyncrdzv._training.shards import holders_of, plan_replicas
 
 
 class Node:
@@ -161,31 +160,3 @@ def knows_only_the_highest(ranks, progress):
 def test_the_simulation_finds_a_wrong_plan_out(plan):
     with pytest.raises(AssertionError, match="a complete commit was given up"):
         simulate(plan)
-
-
-def rows(length, size):
-    """As `fully_shard` divides a tensor's rows among ranks."""
-    chunk = -(-length // size)
-    starts = [min(rank * chunk, length) for rank in range(size + 1)]
-    return [Box((a, 0), (b - a, 2)) for a, b in itertools.pairwise(starts)]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_both_ends_of_each_piece_agree_and_every_row_arrives_once(seed):
-    rng = random.Random(seed)
-    length, old, new = rng.randint(1, 20), rng.randint(1, 6), rng.randint(1, 6)
-    wants, offers = [{"w": box} for box in rows(length, new)], [{} for _ in range(new)]
-    for part, box in enumerate(rows(length, old)):
-        for rank in rng.choices(range(new), k=2):
-            offers[rank][part] = {"w": box}
-    plans = [plan_reshard(rank, wants, offers) for rank in range(new)]
-    arrived = []
-    for rank, pieces in enumerate(plans):
-        assert all(
-            piece in plans[piece.source] and piece in plans[piece.target] for piece in pieces
-        )
-        assert all(piece.part in offers[piece.source] for piece in pieces)
-        arrived += (
-            r for p in pieces if p.target == rank for r in range(p.box.offsets[0], p.box.ends[0])
-        )
-    assert sorted(arrived) == list(range(length))

@@ -16,7 +16,7 @@ from asyncrdzv.torch._snapshot.transfer import Send, transfer
 from asyncrdzv.torch._state import details, loader, placement
 from asyncrdzv.torch._state.comparison import check_load, sums_of
 from asyncrdzv.torch._state.registry import HEADER
-from asyncrdzv.torch._state.sharded import Stub, Targets
+from asyncrdzv.torch._state.sharded import Stub, targets_of
 from asyncrdzv.torch._tensors.packing import Layout, Packed, pack
 from asyncrdzv.torch._tensors.tree import check_loadable, map_leaves
 
@@ -82,7 +82,7 @@ class Attachments:
         objects, packed = self._registry.attached, self._destinations(pending.layout)
         for target, source in zip(packed.blocks, pending.blocks, strict=True):
             target.copy_(source)
-        tree, targets = packed.tree(), Targets()
+        tree, targets = packed.tree(), dict[str, torch.Tensor]()
         saved = tree.pop(HEADER)["attached"]["details"]
         for name in tree:
             if isinstance(objects[name], Optimizer):
@@ -91,7 +91,7 @@ class Attachments:
         commit, writer = self._context.store.inventory().shard_commit, self._context.writer
         checkpoint = self._shards.sets[commit].checkpoint if commit else ""
         if targets and checkpoint and writer:
-            writer.folder.read_shards(checkpoint, targets)
+            writer.folder.read_shards(checkpoint, targets_of(targets))
         elif targets and commit:
             self._shards.fill(commit, targets, self._group)
         self._load(tree, saved, packed.layout, f"commit {self._registry.commits}")

@@ -9,13 +9,14 @@ from attrs import define, field, frozen
 
 from asyncrdzv._training import shards as plans
 from asyncrdzv._training.inventory import CommitId, HeldShards
+from asyncrdzv._training.resharding import Cell, Sharding, box_at, load_cells, plan_reshard
 from asyncrdzv._training.shards import Box, Copy
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives, bytes_of, tensor_of
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._snapshot.pool import BufferPool
 from asyncrdzv.torch._snapshot.transfer import Send, transfer, transfer_checked
-from asyncrdzv.torch._state.sharded import Targets, box_of, dtype_name, dtype_named
+from asyncrdzv.torch._state.sharded import dtype_name, dtype_named, sharding_of, targets_of
 from asyncrdzv.torch._tensors.tree import local_of
 
 _ALIGNMENT = 16
@@ -28,14 +29,19 @@ class Part:
     #: By key: the region of the whole tensor, its dtype, and where it starts in `data`.
     index: dict[str, tuple[Box, torch.dtype, int]]
     data: torch.Tensor
+    #: The regions again, in the short form from which a new layout is planned.
+    sharding: Sharding = field(factory=lambda: Sharding({}, []))
+    cells: Sequence[Cell] = ()
 
     @classmethod
     def copy_of(cls, tensors: Mapping[str, Any], pool: BufferPool) -> Self:
         index, size = {}, 0
+        sharding, cells = sharding_of(tensors)
         for key, tensor in tensors.items():
-            index[key] = (box := box_of(tensor)), tensor.dtype, size
+            box = box_at(tensor.shape, sharding.cuts[kind := sharding.kinds[key]], cells[kind])
+            index[key] = box, tensor.dtype, size
             size += -(-box.volume * tensor.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        part = cls(index, *pool.take([(size, False)]))
+        part = cls(index, pool.take([(size, False)])[0], sharding, cells)
         for key, tensor in tensors.items():
             if index[key][0].volume:
                 part.shard(key).copy_(local_of(tensor))
@@ -47,12 +53,13 @@ class Part:
 
     def dump_index(self) -> bytearray:
         rows = {key: [box, dtype_name(dtype), at] for key, (box, dtype, at) in self.index.items()}
-        return bytearray(json.dumps(rows).encode())
+        return bytearray(json.dumps([rows, self.sharding, self.cells]).encode())
 
     @classmethod
     def load(cls, index: bytearray, data: torch.Tensor) -> Self:
-        rows = json.loads(index).items()
-        return cls({key: (Box.load(box), dtype_named(dt), at) for key, (box, dt, at) in rows}, data)
+        rows, sharding, cells = json.loads(index)
+        boxes = {key: (Box.load(box), dtype_named(dt), at) for key, (box, dt, at) in rows.items()}
+        return cls(boxes, data, Sharding.load(sharding), load_cells(cells))
 
 
 @define(eq=False)
@@ -94,14 +101,16 @@ class ShardStore:
 
     def place(self, tensors: Mapping[str, Any], hosts: Sequence[str], group: Collectives) -> None:
         """Find out which ranks have the same shards of these tensors, and choose their replicas."""
-        whole = checksum({key: [each.shape, each.dtype] for key, each in tensors.items()})
-        answers = group.gather([whole, checksum({k: box_of(each) for k, each in tensors.items()})])
+        sharding, cells = sharding_of(tensors)
+        whole = checksum([{key: [t.shape, t.dtype] for key, t in tensors.items()}, sharding])
+        answers = group.gather([whole, checksum(cells)])
         if any(answer[0] != whole for answer in answers):
             raise ConfigError(
                 "the ranks have attached different sharded tensors, as the stages of a pipeline "
                 "do; every rank must attach the same model"
             )
-        self.parts = [answers.index(answer) for answer in answers]
+        firsts: dict[str, int] = {}
+        self.parts = [firsts.setdefault(own, rank) for rank, (_, own) in enumerate(answers)]
         self._copies = plans.plan_replicas(plans.holders_of([[p] for p in self.parts]), hosts)
 
     def stage(self, commit: CommitId, tensors: Mapping[str, Any], group: Collectives) -> None:
@@ -126,17 +135,18 @@ class ShardStore:
         shards, holders = self._survey(commit, group)
         self._copy(shards, plans.plan_hand_on(holders, staying), group)
 
-    def fill(self, commit: CommitId, targets: Targets, group: Collectives) -> None:
-        """Give each rank the regions that it wants, each straight from a rank that holds it."""
-        held, me = self.sets[commit].held, group.rank
-        wants = {key: box for key, (box, _) in targets.items()}
-        offers = {
-            number: {key: part.index[key][0] for key in targets if key in part.index}
-            for number, part in held.items()
-        }
-        messages = group.gather([wants, offers])
-        all_offers = [{int(n): _boxes(part) for n, part in each.items()} for _, each in messages]
-        pieces = plans.plan_reshard(me, [_boxes(each) for each, _ in messages], all_offers)
+    def fill(self, commit: CommitId, tensors: Mapping[str, Any], group: Collectives) -> None:
+        """Give each rank its regions of `tensors`, each straight from a rank that holds it."""
+        held, me, targets = self.sets[commit].held, group.rank, targets_of(tensors)
+        new, cells = sharding_of(tensors)
+        messages = group.gather([cells, {number: part.cells for number, part in held.items()}])
+        wants = [load_cells(each) for each, _ in messages]
+        offers = [{int(n): load_cells(each) for n, each in parts.items()} for _, parts in messages]
+        teller = next(rank for rank, parts in enumerate(offers) if parts)
+        told = bytearray(json.dumps(held[min(held)].sharding).encode()) if me == teller else None
+        old = Sharding.load(json.loads(group.broadcast_bytes(told, teller)))
+        shapes = {key: tensor.shape for key, tensor in tensors.items()}
+        pieces = plan_reshard(me, shapes, old, offers, new, wants)
         sends = []
         for key, box, number, source, target in pieces:
             if source == me:
@@ -178,7 +188,3 @@ class ShardStore:
         )
         for copy in coming:
             held[copy.part] = Part.load(bytes_of(blocks[copy][0]), blocks[copy][1])
-
-
-def _boxes(fields: Mapping[str, Any]) -> dict[str, Box]:
-    return {key: Box.load(box) for key, box in fields.items()}

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._state import details, placement
 from asyncrdzv.torch._state.details import has_state
-from asyncrdzv.torch._state.sharded import Stub, Targets, box_of
+from asyncrdzv.torch._state.sharded import Stub, box_of
 from asyncrdzv.torch._tensors.packing import Layout
 from asyncrdzv.torch._tensors.subclasses import copy_into, fits, is_subclass
 from asyncrdzv.torch._tensors.tree import (
@@ -80,11 +80,10 @@ def load(
     return plain
 
 
-def bind_shards(name: str, live: Any, saved: Any, targets: Targets) -> Any:
-    """`saved`, with tensors sharded as in `live`. Those yet to be filled go in `targets`."""
-    models = dict(leaves(live.state_dict()))
-    if isinstance(live, Optimizer):
-        models = _parameters_by_path(live, saved)
+def bind_shards(name: str, live: Any, saved: Any, unfilled: dict[str, torch.Tensor]) -> Any:
+    """`saved`, with tensors sharded as in `live`. Those yet to be filled go in `unfilled`."""
+    is_optimizer = isinstance(live, Optimizer)
+    models = _parameters_by_path(live, saved) if is_optimizer else dict(leaves(live.state_dict()))
 
     def convert(path: Path, leaf: Any) -> Any:
         stub, model = Stub.at(leaf), models.get(path)
@@ -98,10 +97,9 @@ def bind_shards(name: str, live: Any, saved: Any, targets: Targets) -> Any:
             )
         in_place = isinstance(live, torch.nn.Module) and model.dtype == whole.dtype
         tensor = model if in_place else torch.empty_like(model.detach(), dtype=whole.dtype)
-        box = box_of(tensor)
         if stub:
-            targets[stub.key] = box, local_of(tensor)
-        elif box.volume:  # It was not sharded in the last round.
+            unfilled[stub.key] = tensor
+        elif (box := box_of(tensor)).volume:  # It was not sharded in the last round.
             local_of(tensor).copy_(leaf[box.within(box_of(leaf))])
         return tensor
 

@@ -1,14 +1,17 @@
 """Sharded tensors: the stubs that stand for them in a snapshot, and the kinds that are refused."""
 
 import json
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch.optim import Optimizer
 
+from asyncrdzv._training.resharding import Cell, Cuts, Sharding, box_at
 from asyncrdzv._training.shards import Box
 from asyncrdzv.errors import ConfigError
-from asyncrdzv.torch._compat import inner_tensors, local_chunk
+from asyncrdzv.torch._compat import STRIDED_SHARD, inner_tensors
 from asyncrdzv.torch._tensors.subclasses import is_subclass
 from asyncrdzv.torch._tensors.tree import Path, is_dtensor, leaves, local_of, map_with_paths
 
@@ -19,6 +22,7 @@ Targets = dict[str, tuple[Box, torch.Tensor]]
 _STUB = "\0asyncrdzv shards "
 #: Classes whose state differs between ranks, though none of its tensors says so.
 _OTHERWISE_SHARDED = ("FullyShardedDataParallel", "ZeroRedundancyOptimizer", "ShardedTensor")
+_COVERED = "it covers FSDP2, HSDP and tensor parallelism by rows or columns"
 
 
 class Stub(NamedTuple):
@@ -45,10 +49,26 @@ class Stub(NamedTuple):
 
 def box_of(tensor: torch.Tensor) -> Box:
     """This rank's region, which is all of a tensor that is not sharded."""
-    if not is_dtensor(tensor):
-        return Box((0,) * tensor.dim(), tuple(tensor.shape))
-    chunk = local_chunk(tensor)
-    return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+    return box_at(tensor.shape, *_cuts_and_cell(tensor))
+
+
+def targets_of(tensors: Mapping[str, torch.Tensor]) -> Targets:
+    return {key: (box_of(tensor), local_of(tensor)) for key, tensor in tensors.items()}
+
+
+def sharding_of(tensors: Mapping[str, Any]) -> tuple[Sharding, list[Cell]]:
+    """How the tensors are divided, and this rank's cell in each kind of them."""
+    numbers: dict[object, int] = {}
+    kinds, cuts, cells = {}, [], []
+    for key in sorted(tensors):
+        tensor = tensors[key]
+        kind = (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
+        kinds[key] = numbers.setdefault(kind, len(numbers))
+        if len(numbers) > len(cuts):
+            its_cuts, cell = _cuts_and_cell(tensor)
+            cuts.append(its_cuts)
+            cells.append(cell)
+    return Sharding(kinds, cuts), cells
 
 
 def take_out_shards(name: str, tree: Any) -> tuple[Any, dict[str, Any]]:
@@ -102,11 +122,47 @@ def _check_placements(path: Path, tensor: Any) -> None:
                 "as torch.optim.AdamW does, or do not shard the model"
             )
     for placement in tensor.placements:
-        if type(placement).__name__ not in ("Shard", "Replicate"):
+        if type(placement).__name__ not in ("Shard", "Replicate", STRIDED_SHARD):
             raise ConfigError(
                 f"state.{'.'.join(map(str, path))} is sharded as {type(placement).__name__}, which "
-                "asyncrdzv cannot reshard; it covers the Shard and Replicate of FSDP2 and HSDP"
+                f"asyncrdzv cannot reshard; {_COVERED}"
             )
+    if _order_of_cuts(tensor) is None:
+        raise ConfigError(
+            f"state.{'.'.join(map(str, path))} is sharded as {tensor.placements}, in interleaved "
+            f"slices, which asyncrdzv cannot reshard; {_COVERED}"
+        )
+
+
+def _cuts_and_cell(tensor: Any) -> tuple[Cuts, Cell]:
+    if not is_dtensor(tensor):
+        return (), ()
+    mesh, order = tensor.device_mesh, _order_of_cuts(tensor)
+    assert order is not None
+    cuts = tuple((tensor.placements[axis].dim, mesh.size(axis)) for axis in order)
+    place = mesh.get_coordinate()
+    return cuts, None if place is None else tuple(place[axis] for axis in order)
+
+
+def _order_of_cuts(tensor: Any) -> list[int] | None:
+    """The mesh's dimensions that cut a tensor, in turn. `None` if a rank has several regions of it.
+
+    FSDP2 comes first in a mesh, but cuts what tensor parallelism has left. It says so with a
+    strided shard, whose factor is the number of chunks that there were already.
+    """
+    order: list[int] = []
+    placements = tensor.placements
+    for axis in reversed(range(len(placements))):
+        if (dim := getattr(placements[axis], "dim", None)) is None:
+            continue
+        factor, at = getattr(placements[axis], "split_factor", 1), 0
+        while factor != math.prod(
+            tensor.device_mesh.size(each) for each in order[:at] if placements[each].dim == dim
+        ):
+            if (at := at + 1) > len(order):
+                return None
+        order.insert(at, axis)
+    return order
 
 
 def dtype_name(dtype: torch.dtype) -> str:
