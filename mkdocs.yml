@@ -34,38 +34,28 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - From asyncio:
+      - rendezvous.md
+      - orchestrators.md
   - Training:
       - training.md
-      - recovery.md
-      - checks.md
+      - data.md
       - checkpoints.md
       - large.md
-      - hangs.md
-      - data.md
+      - trainers.md
+      - adapters.md
+  - Running a job:
       - launcher.md
       - torchrun.md
-      - migrating.md
-  - Frameworks:
-      - transformers.md
-      - lightning.md
-      - accelerate.md
-      - adapters.md
-  - Other uses:
-      - orchestrators.md
-      - notebooks.md
-      - store.md
-  - Running it:
-      - cli.md
-      - history.md
-      - operations.md
       - clusters.md
-      - failures.md
+      - cli.md
+      - operations.md
+      - troubleshooting.md
   - How it works:
       - guarantees.md
+      - recovery.md
       - protocol.md
-      - format.md
       - performance.md
       - comparison.md
-  - glossary.md
   - reference.md
   - contributing.md

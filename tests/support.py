@@ -17,7 +17,7 @@ from asyncrdzv._etcd import Span, connect, ops, parse_url, revoke
 from asyncrdzv._runtime import bridge, handle_of
 from asyncrdzv._runtime.time import Deadline
 
-#: Finds the warnings of `docs/checks.md` in a program's output.
+#: Finds the warnings of `docs/recovery.md` in a program's output.
 CHECKS = re.compile(
     "differs between|has diverged|no longer finite|same random|is a loader|may differ|"
     "not in the state"

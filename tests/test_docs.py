@@ -1,4 +1,4 @@
-"""Runs the Python blocks of each page as one program, and installs the package as a user would."""
+"""Runs the Python blocks of each page as one program."""
 
 import os
 import re
@@ -30,18 +30,13 @@ def blocks(page):
     return [block for block in found if not block.startswith("--8<--")]
 
 
-PAGES = [
-    # That one launches workers with torch, as the example notebook's test does too.
-    pytest.param(page, marks=[pytest.mark.slow] * (page.name == "notebooks.md"))
-    for page in sorted(ROOT.glob("docs/*.md"))
-    if blocks(page)
-]
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs(page, url, tmp_path):
     options = {"env": os.environ | {"ASYNCRDZV_URL": url}, "cwd": tmp_path}
-    launcher = LAUNCHER if page.name == "launcher.md" else ()
+    launcher = LAUNCHER if page.name == "tutorial.md" else ()
     result = python(*launcher, "-c", RUN_WITH_AWAIT, page, input="\n".join(blocks(page)), **options)
     assert "Traceback" not in result.stderr
     assert not CHECKS.search(result.stderr)

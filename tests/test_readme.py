@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, python
+from tests.support import CHECKS, ROOT, python
+from tests.test_docs import RUN_WITH_AWAIT
 
 README = (ROOT / "README.md").read_text()
 #: What a reader has before the README changes a line of it.
@@ -37,6 +38,9 @@ dist.destroy_process_group()
 
 def blocks(language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", README)
+
+
+ORCHESTRATOR, NOTEBOOK, TRAINING_SCRIPT = blocks("python")
 
 
 class Installation:
@@ -82,9 +86,9 @@ class Installation:
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_the_rendezvous_by_itself(source, tmp_path):
+def test_the_orchestrator(source, tmp_path):
     installed = Installation(tmp_path, source)
-    example = blocks("python")[1] + "import asyncrdzv; print(asyncrdzv.__path__[0])"
+    example = ORCHESTRATOR + "import asyncrdzv; print(asyncrdzv.__path__[0])"
     (tmp_path / "hello.py").write_text(example)
 
     *lines, home = installed.run("python -Werror hello.py").splitlines()
@@ -95,13 +99,20 @@ def test_the_rendezvous_by_itself(source, tmp_path):
     assert (installed.packages / "asyncrdzv/py.typed").exists()
 
 
+def test_the_notebook(tmp_path):
+    result = python("-c", RUN_WITH_AWAIT, "README", input=NOTEBOOK, cwd=tmp_path)
+
+    assert float(result.stdout) ** 2 < 0.1
+    assert not CHECKS.search(result.stderr)
+
+
 def test_the_three_ways_to_train(tmp_path, url):
     installed = Installation(tmp_path, "wheel")
-    ours, torchrun, in_process = "".join(blocks("sh")[1:]).splitlines()
+    in_process, ours, torchrun = "".join(blocks("sh")[1:]).splitlines()
     [diff] = blocks("diff")
     changed = "\n".join(line[1:] for line in diff.splitlines() if not line.startswith("-"))
     trainer = TRAINERS_SCRIPT.replace("CHANGED", changed)
 
     assert installed.launch(torchrun, DDP_SCRIPT, url) == "rank 0 of 1\n"
-    assert installed.launch(in_process, blocks("python")[0], url) == "trained for 100 steps\n"
+    assert installed.launch(in_process, TRAINING_SCRIPT, url) == "trained for 100 steps\n"
     assert installed.launch(ours, trainer, url).endswith("trained for 2 steps\n")

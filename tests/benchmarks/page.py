@@ -1,4 +1,4 @@
-"""The generated part of docs/performance.md, and its plot."""
+"""Writes the measured tables into docs/performance.md and this folder's README, and plots them."""
 
 import json
 import os
@@ -14,7 +14,10 @@ import psutil
 from asyncrdzv._local.binary import find_etcd
 from tests.benchmarks.figures import Table, duration
 
-BEGIN, END = "<!-- make bench: begin -->", "<!-- make bench: end -->"
+FILES = PAGE, README = "docs/performance.md", "tests/benchmarks/README.md"
+END = "<!-- bench: end -->"
+#: The title of the README's table that says where each other table was measured.
+MACHINES = "Machines"
 PLOT = "assets/performance.svg"
 
 _VERDICTS = {True: "met", False: "missed", None: "no baseline"}
@@ -29,19 +32,28 @@ def report(findings):
     ]
     ratios = [Table("Ratios", ["Work", "Goal", "Measured", ""], rows)] if rows else []
     tables = [table for each in findings for table in each.tables]
-    return "\n\n".join([_machine(), *map(_table, [*tables, *ratios])])
+    sections = [f"## {table.title}\n\n{_table(table)}" for table in [*tables, *ratios]]
+    return "\n\n".join([f"Measured on {_machine()}.", *sections])
 
 
-def write(page, findings, *, whole):
-    """Replace all tables and panels of the plot if `whole`, else those of the same name."""
-    before, rest = page.read_text(encoding="utf-8").split(BEGIN)
-    generated, after = rest.split(END)
-    opening, *sections = re.split(r"\n+(?=## )", generated.strip())
-    machine = _machine() if whole or not opening else opening.splitlines()[0]
-    tables = {} if whole else {each.splitlines()[0].removeprefix("## "): each for each in sections}
-    elsewhere = "" if machine == _machine() else f"\n\n{_machine()}"
-    tables |= {t.title: _table(t) + elsewhere for each in findings for t in each.tables}
+def write(root, findings):
+    """Replace each measured table in the file that holds it, and its panel of the plot."""
+    texts = {name: (root / name).read_text(encoding="utf-8") for name in FILES}
+    listed = _marked(MACHINES).search(texts[README])[0]
+    machines = dict(re.findall(r"(?m)^\| (.+) \| (\d.+) \|$", listed))
+    tables = [table for each in findings for table in each.tables]
+    machines |= dict.fromkeys((table.title for table in tables), _machine())
+    for table in [*tables, Table(MACHINES, ["Table", "Measured on"], [*machines.items()])]:
+        marked = _marked(table.title)
+        text = f"<!-- bench: {table.title} -->\n{_table(table)}\n{END}"
+        if holder := next((name for name in FILES if marked.search(texts[name])), None):
+            texts[holder] = text.join(marked.split(texts[holder]))
+        else:
+            texts[README] += f"\n### {table.title}\n\n{text}\n"
+    for name, text in texts.items():
+        (root / name).write_text(text, encoding="utf-8")
 
+    page = root / PAGE
     for each in findings:
         for path, figure in each.drawings.items():
             _save(figure, page.parent / path)
@@ -52,10 +64,11 @@ def write(page, findings, *, whole):
         for title, bars in each.panels.items()
     }
     if measured:
-        _plot(plot, ({} if whole else _plotted(plot)) | measured)
-    image = f"![Medians from the tables below, on a logarithmic scale]({PLOT})"
-    text = "\n\n".join([machine, *[image] * plot.exists(), *tables.values()])
-    page.write_text(f"{before}{BEGIN}\n{text}\n{END}{after}", encoding="utf-8")
+        _plot(plot, _plotted(plot) | measured)
+
+
+def _marked(title):
+    return re.compile(f"(?s)<!-- bench: {re.escape(title)} -->.*?{END}")
 
 
 def _table(table):
@@ -63,7 +76,7 @@ def _table(table):
     lines = [
         "| " + " | ".join(str(cell).replace("|", r"\|") for cell in row) + " |" for row in rows
     ]
-    return "\n\n".join(filter(None, [f"## {table.title}", "\n".join(lines), table.note]))
+    return "\n\n".join(filter(None, ["\n".join(lines), table.note]))
 
 
 def _machine():
@@ -71,10 +84,10 @@ def _machine():
     etcd = subprocess.check_output([find_etcd(), "--version"], text=True).split()[2]
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "aetcd", "grpcio"))
     return (
-        f"Measured on {len(os.sched_getaffinity(0))} cores "
+        f"{len(os.sched_getaffinity(0))} cores "
         f"({model[1] if model else platform.machine()}) with "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, under Linux: "
-        f"Python {platform.python_version()}, {packages}, etcd {etcd}."
+        f"Python {platform.python_version()}, {packages}, etcd {etcd}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Time asyncrdzv beside torch, torchft and aetcd, and rewrite the tables of docs/performance.md."""
+"""Time asyncrdzv beside torch, torchft and aetcd, and rewrite the tables of their figures."""
 
 import argparse
 import gc
@@ -65,13 +65,13 @@ def main():
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--ours", action="store_true", help="skip torch's backends and torchft")
     parser.add_argument("--quick", action="store_true", help="one repeat, to see that a row works")
-    parser.add_argument("--page", type=Path, help="rewrite this copy of the page, after any run")
+    parser.add_argument("--root", type=Path, help="rewrite the tables in this tree, after any run")
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
-    path = args.page or (None if args.ours or args.quick else ROOT / "docs/performance.md")
-    if path and not (path.is_file() and page.BEGIN in path.read_text(encoding="utf-8")):
-        parser.error(f"{path} must be a page with the line {page.BEGIN}")
+    root = args.root or (None if args.ours or args.quick else ROOT)
+    if root and not all((root / name).is_file() for name in page.FILES):
+        parser.error(f"{root} must have {' and '.join(page.FILES)}")
 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -87,8 +87,8 @@ def main():
             findings.append(ROWS[row](bench))
     print(f"done in {now() - start:.0f} s", file=sys.stderr)
     print(page.report(findings))
-    if path:
-        page.write(path, findings, whole=not args.rows and all(each.tables for each in findings))
+    if root:
+        page.write(root, findings)
 
 
 if __name__ == "__main__":

@@ -30,10 +30,8 @@ def any_site(request, make_site):
 
 
 def the_manuals_loop(pipe, url):
-    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)[1]
-    script, changes = re.subn(r"min_nodes=\d+, max_nodes=\d+", "min_nodes=2", script)
-    assert changes == 1
-    os.environ["ASYNCRDZV_URL"] = url
+    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)[1]
+    os.environ.update(ASYNCRDZV_URL=url, ASYNCRDZV_RUN_ID="line", ASYNCRDZV_NNODES="2")
     with contextlib.redirect_stdout(io.StringIO()) as output:
         exec(script, {"__name__": "__main__"})
     return float(output.getvalue())

@@ -1,35 +1,16 @@
 """`launch`, with workers that train."""
 
 import os
-import re
 import signal
 import time
 
 import pytest
 
 from asyncrdzv import BlockingRendezvous, launch
-from tests.support import ROOT, python, status_when
-from tests.test_docs import RUN_WITH_AWAIT
+from tests.support import status_when
 
 # Each worker imports torch. The example notebook's test is the quick one.
 pytestmark = pytest.mark.slow
-
-#: What a reader has in earlier cells.
-README_MAIN = """
-import time
-import asyncrdzv
-from asyncrdzv.torch import ElasticState, run_elastic
-
-def train(membership, state):
-    while state.lr > 1e-4 or membership.world_size < 4:
-        state.report(loss=100 / (1 + state.commits))
-        time.sleep(0.01)
-        state.commit()
-    return "trained"
-
-def main():
-    return run_elastic(asyncrdzv.BlockingRendezvous.from_env(), train, ElasticState(lr=1))
-"""
 
 
 def counting(**options):
@@ -102,9 +83,3 @@ async def test_a_resize_does_not_count_a_worker_that_is_being_drained(nodes):
         assert (len(run.pids), run.pids[-1], drained in run.pids) == (nodes, other, False)
         await run.job.assign(done=True)
         assert await run.wait() == 5
-
-
-def test_the_readmes_example():
-    [example] = re.findall(r"^```py\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
-    program = f"{README_MAIN}\n{example}\nprint(model)"
-    assert python("-c", RUN_WITH_AWAIT, "README", input=program).stdout == "trained\n"

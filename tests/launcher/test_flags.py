@@ -32,7 +32,8 @@ def test_the_scripts_own_arguments_are_left_alone():
 @pytest.mark.parametrize(
     ("page", "count"),
     [
-        ("README.md", 3),
+        ("README.md", 2),
+        ("docs/tutorial.md", 2),
         ("docs/launcher.md", 3),
         ("docs/clusters.md", 3),
         ("examples/kubernetes/job.yaml", 1),

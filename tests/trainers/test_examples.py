@@ -44,7 +44,7 @@ def test_an_example_learns_its_text_on_two_hosts(new_job, framework):
 
 def test_accelerate_launch_is_elastic_with_the_pages_command(new_job):
     job = new_job(None)
-    page = (ROOT / "docs/accelerate.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/adapters.md").read_text().replace("\\\n", "")
     variables, flags = re.search(r"export (.*)\naccelerate launch (.*) train.py", page).groups()
     env = dict(each.split("=") for each in variables.split()) | {"PET_RDZV_ENDPOINT": job.url}
     worker = 'echo "$TORCHELASTIC_RUN_ID has $WORLD_SIZE"; [ $WORLD_SIZE = 16 ] || exec sleep 200'

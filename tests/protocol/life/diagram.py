@@ -1,11 +1,11 @@
-"""Writes the diagram of a node's life into the protocol page, from the table of transitions."""
+"""Writes the diagram of a node's life into the README beside it, from the table of transitions."""
 
 import re
 
 from asyncrdzv._protocol.life import TRANSITIONS, Input, Phase
 from tests.support import ROOT
 
-PAGE = ROOT / "docs/protocol.md"
+PAGE = ROOT / "tests/protocol/life/README.md"
 #: These come in nearly every phase, so their arrows would hide the rest. They go into a table.
 ENDINGS = [
     Input.LEAVE,

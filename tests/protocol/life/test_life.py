@@ -65,7 +65,7 @@ def test_every_phase_can_be_reached():
     assert reached == set(Phase)
 
 
-def test_the_protocol_page_shows_this_machine():
+def test_the_readme_shows_this_machine():
     assert diagram.PAGE.read_text() == diagram.updated(), (
         "run python -m tests.protocol.life.diagram"
     )
