@@ -87,12 +87,12 @@ class Monitor:
 
     async def _wait_until_left_out(self) -> str:
         """Its node knows that it is out, and its training thread does not come back."""
-        patience = Deadline(_RETURN_SECONDS)
+        since = anyio.current_time()
         while True:
             await anyio.sleep(HEARTBEAT_SECONDS)
             if not (self.latest and self.latest.left_out):
-                patience = Deadline(_RETURN_SECONDS)
-            elif patience.passed:
+                since = anyio.current_time()
+            elif anyio.current_time() - since > _RETURN_SECONDS + self.latest.grace:
                 return "was left out as hung, and killed"
 
     async def _wait_until_silent_and_out(self) -> str:

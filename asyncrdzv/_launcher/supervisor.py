@@ -86,7 +86,10 @@ class WorkerSupervisor(ABC):
             self._done.set()
         elif self._done.is_set() or (heartbeat and heartbeat.finished):
             self._done.set()
-            self._late_failure = self._late_failure or worker.failure(how)
+            if how and heartbeat and heartbeat.grace:  # The run has finished well without it.
+                log.warning("%s", printable(str(worker.failure(how))))
+            else:
+                self._late_failure = self._late_failure or worker.failure(how)
         else:
             await wait_for_own_signal(worker.child.poll())
             return worker.failure(how)

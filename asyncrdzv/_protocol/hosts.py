@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from asyncrdzv._protocol import ranks
-from asyncrdzv._protocol.records import Member, Round
+from asyncrdzv._protocol.records import Member, Round, Settings
 
 
 class Hosts:
@@ -86,6 +86,21 @@ class Hosts:
     def _file(self, identity: str, nodes: dict[int, Member]) -> None:
         if nodes:
             (self.incomplete if self.lacking(nodes.values()) else self.whole)[identity] = nodes
+
+
+def can_form_a_round(members: Iterable[Member], settings: Settings) -> bool:
+    """Whether these members are enough for `min_nodes`."""
+    return settings.usable(len(in_whole_hosts(members, settings))) >= settings.min_nodes
+
+
+def in_whole_hosts(members: Iterable[Member], settings: Settings) -> list[Member]:
+    """Those that can take part as far as `nodes_per_host` goes."""
+    if not settings.nodes_per_host:
+        return list(members)
+    hosts = Hosts(settings.nodes_per_host)
+    for member in members:
+        hosts.add(member)
+    return [member for nodes in hosts.whole.values() for member in nodes.values()]
 
 
 def _turn(group: list[Member]) -> tuple[int, str, str]:

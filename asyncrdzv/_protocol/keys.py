@@ -69,6 +69,7 @@ class JobKeys:
         self.finished = self.control + b"finished"
         self.ousted = self.control + b"ousted"
         self.diverged = self.control + b"diverged"
+        self.patience = self.control + b"patience"
         self.stall = self.control + b"stall/"
         self.stall_question = self.stall + b"question"
         self.stall_finding = self.stall + b"finding"

@@ -153,6 +153,7 @@ _TABLE = [
     ({_P.WORKING},                  _I.RUN_FINISHED, _P.FINISHED,    []),
     (_BETWEEN_ROUNDS,               _I.RUN_FINISHED, _P.FINISHED,    [_A.RAISE]),
     (_WITHOUT_A_ROUND,              _I.RUN_FINISHED, _P.DISMISSED,   [_A.WITHDRAW, _A.RAISE]),
+    ({_P.LOST},                     _I.RUN_FINISHED, _P.DISMISSED,   []),
 
     (_ASKING,                       _I.PLACE_LOST,   _P.REGISTERING, [_A.DROP_LEASE, _A.REGISTER]),
     ({_P.WORKING},                  _I.PLACE_LOST,   _P.LOST,        [_A.DROP_LEASE]),

@@ -385,11 +385,15 @@ class Ousted:
     how: How
     #: Empty for a reset, which removes everyone.
     registrations: tuple[int, ...] = ()
+    #: They were only idle, and may yet come back, so nobody kills them for so many seconds.
+    grace: float = 0
 
     def dump(self) -> dict[str, Any]:
-        return {"how": self.how, "registrations": [f"{each:x}" for each in self.registrations]}
+        fields = {"how": self.how, "registrations": [f"{each:x}" for each in self.registrations]}
+        return fields | ({"grace": self.grace} if self.grace else {})
 
     @classmethod
     def load(cls, fields: Any) -> Self:
         registrations = tuple(int(each, 16) for each in fields["registrations"])
-        return cls(_one_of(fields["how"], get_args(How)), registrations)
+        grace = float(fields.get("grace", 0))
+        return cls(_one_of(fields["how"], get_args(How)), registrations, grace)

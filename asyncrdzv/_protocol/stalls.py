@@ -17,6 +17,10 @@ WaitKind = Literal["collective", "message", "perhaps", "elsewhere"]
 RankActivity = Literal["starting", "working", "busy", "returned"]
 
 MOST_NAMED = 32
+WAITS_FROM_NOW_ON = (
+    "so from now on it waits the full `timeout` for an idle rank; put long work inside "
+    "`with state.busy():`, or set hang_timeout"
+)
 
 
 @frozen
@@ -36,6 +40,8 @@ class RankReport:
     free_for: float
     #: The innermost line comes last.
     stack: str = ""
+    #: It has long shown no sign of work, and has no `hang_timeout` that says what to do then.
+    idle: bool = False
 
     def dump(self) -> dict[str, Any]:
         return asdict(self)
@@ -52,6 +58,7 @@ class RankReport:
             float(fields["still_for"]),
             float(fields["free_for"]),
             str(fields["stack"]),
+            fields.get("idle") is True,
         )
 
 
@@ -74,6 +81,27 @@ class Finding:
     def load(cls, fields: Any) -> Self:
         ranks = tuple((int(rank), str(host), str(stack)) for rank, host, stack in fields["ranks"])
         return cls(int(fields["token"]), str(fields["reason"]), float(fields["since"]), ranks)
+
+
+@frozen
+class Patience:
+    """`control/patience`: how the run has fared with leaving out idle ranks."""
+
+    #: The commit at which it has last done so.
+    commits: int = 0
+    #: That was a mistake, so from now on it waits for the collectives' timeout.
+    full: bool = False
+
+    def dump(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def load(cls, fields: Any) -> Self:
+        return cls(int(fields["commits"]), fields["full"] is True)
+
+    def is_repeat(self, commits: int) -> bool:
+        """Whether a stall is in the same step. A loop may commit before its step, and not after."""
+        return commits <= self.commits + 1
 
 
 class Diagnosis(NamedTuple):
@@ -123,6 +151,17 @@ def diagnose(reports: Mapping[int, RankReport], silent: set[int]) -> Diagnosis:
     explained = awaited or quiet or not waits.longest
     mismatched = {} if explained else _mismatched(reports, waiting, ahead)
     return Diagnosis(hung, quiet, mismatched, {*awaited, *silent})
+
+
+def only_idle_ranks(reports: Mapping[int, RankReport], found: Diagnosis) -> list[int]:
+    """The hung ranks if all are idle, and all others wait. An idle one may wait for a busy one."""
+    idle = {rank for rank in found.hung if reports[rank].idle}
+    others_wait = all(
+        each.place != "elsewhere" and each.phase in ("starting", "working")
+        for rank, each in reports.items()
+        if rank not in idle
+    )
+    return sorted(idle) if idle == found.absent and others_wait else []
 
 
 class _Waits:

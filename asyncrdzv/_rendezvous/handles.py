@@ -193,9 +193,9 @@ class RoundHandle:
         finally:
             owner.cancel()
 
-    def watchdog(self, look: Callable[[], ThreadSample]) -> Watchdog:
+    def watchdog(self, look: Callable[[], ThreadSample], thread: int) -> Watchdog:
         """A watch for ranks that hang, to accompany a process group."""
-        return Watchdog(self._round, look)
+        return Watchdog(self._round, look, thread)
 
     def note_training(self, training: Training) -> None:
         """Tell the history that training begins, without waiting for that."""

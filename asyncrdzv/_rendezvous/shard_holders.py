@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
 
 from asyncrdzv._etcd import Lease, Span, keep_alive, ops
-from asyncrdzv._protocol.hosts import Hosts
+from asyncrdzv._protocol.hosts import can_form_a_round, in_whole_hosts
 from asyncrdzv._protocol.keys import escape_id
-from asyncrdzv._protocol.records import Member, decode, encode
+from asyncrdzv._protocol.records import decode, encode
 from asyncrdzv._rendezvous.handles import NodeHandle, RoundHandle
 from asyncrdzv._rendezvous.progress import JobProgress, list_members, members_in
 from asyncrdzv._runtime import bridge
@@ -76,14 +76,13 @@ class ShardHolders:
         offers = (decode(dict[str, Any], kv.key, kv.value) for kv in found[1].kvs)
         tokens = {member.node_id: member.gave_up for member in outside}
         tokens |= {offer["node_id"]: int(offer["token"]) for offer in offers}
-        ready = {member.node_id for member in self._in_whole_hosts(outside)}
+        ready = {member.node_id for member in in_whole_hosts(outside, self._settings)}
         return [Holder(token, name in ready) for name, token in tokens.items() if token]
 
     def can_form_a_round(self) -> bool:
         with contextlib.suppress(RendezvousError):
             members, _ = bridge.block(list_members(self._job, Deadline(_ANSWER_SECONDS)))
-            settings = self._settings
-            return settings.usable(len(self._in_whole_hosts(members))) >= settings.min_nodes
+            return can_form_a_round(members, self._settings)
         return False
 
     async def _keep_offering(self, round: RoundHandle) -> None:
@@ -104,9 +103,3 @@ class ShardHolders:
             self._exit_intent.holds_shards = False
             renewing.cancel()
             job.revoke_soon(lease.id, lease.ttl)
-
-    def _in_whole_hosts(self, members: Sequence[Member]) -> list[Member]:
-        hosts = Hosts(size := self._config.settings.nodes_per_host or 0)
-        for member in members:
-            hosts.add(member)
-        return [member for member in members if not size or member.host_identity in hosts.whole]

@@ -164,6 +164,8 @@ class Bridge:
         with self._starting:
             if self._loop is None:
                 loop = asyncio.SelectorEventLoop()
+                executor = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="asyncrdzv")
+                loop.set_default_executor(executor)
                 self._thread = threading.Thread(
                     target=self._run, args=[loop], name="asyncrdzv", daemon=True
                 )

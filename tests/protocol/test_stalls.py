@@ -1,8 +1,9 @@
 """Who is hung, given what each rank says."""
 
 import pytest
+from attrs import evolve
 
-from asyncrdzv._protocol.stalls import RankReport, diagnose
+from asyncrdzv._protocol.stalls import RankReport, diagnose, only_idle_ranks
 
 
 def rank(place, *, still=9, free=99, phase="working", operation=None, **counts):
@@ -77,3 +78,25 @@ def test_all_that_have_not_come_are_absent_though_not_all_are_hung():
     reports = [waits(w=5), sleeps(w=4), sleeps(w=4, phase="busy"), waits(w=5)]
     found = diagnose(dict(enumerate(reports)), {4})
     assert (found.hung, found.absent) == ({1: 9}, {1, 2, 4})
+
+
+def idle(report):
+    return evolve(report, idle=True)
+
+
+IDLE_CASES = {
+    "one is idle": ([waits(w=5), idle(sleeps(w=4))], [1]),
+    "one is at work": ([waits(w=5), sleeps(w=4)], []),
+    "two are idle": ([waits(w=5), idle(sleeps(w=4)), idle(sleeps(w=4))], [1, 2]),
+    "it may wait for one that works": ([waits(w=5), idle(sleeps(w=4)), sleeps(w=4)], []),
+    "or for a busy one": ([waits(w=5), idle(sleeps(w=4)), sleeps(w=4, phase="busy")], []),
+    "or for one outside its group": ([waits(w=1, s=3), idle(sleeps(w=1, s=2)), sleeps(w=1)], []),
+    "those that wait are idle too": ([idle(rank("perhaps", w=5)), idle(sleeps(w=4))], [1]),
+}
+
+
+@pytest.mark.parametrize(("reports", "out"), IDLE_CASES.values(), ids=IDLE_CASES)
+def test_idle_ranks_go_only_if_all_others_wait(reports, out):
+    reports = dict(enumerate(reports))
+    assert only_idle_ranks(reports, diagnose(reports, set())) == out
+    assert only_idle_ranks(reports, diagnose(reports, {9})) == []

@@ -19,6 +19,8 @@ class PastRegistration(NamedTuple):
     run: int
     #: etcd has been restored from a snapshot since.
     rolled_back: bool = False
+    #: It was left out because it showed no sign of work.
+    was_idle: bool = False
 
 
 def evicted_error(job: JobHandle, node_id: str, how: How) -> EvictedError:

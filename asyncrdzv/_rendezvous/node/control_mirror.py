@@ -42,8 +42,8 @@ class ControlMirror:
         self.keys: dict[bytes, KeyValue] = {}
         #: Whether the node had its key at the last list.
         self.registered = False
-        #: It has heard that the node was removed as hung, or as a straggler.
-        self.straggled = False
+        #: The notice that the node was removed as hung, or as a straggler.
+        self.straggled: Ousted | None = None
         self._latest: LatestRound | None = None
         #: The connection's count of rollbacks at the first list, and when the node's key was
         #: last written.
@@ -142,4 +142,4 @@ class ControlMirror:
         if notice.how == "reset" or self._me.registration in notice.registrations:
             if notice.how != "straggled":
                 raise evicted_error(self._job, self._me.node_id, notice.how)
-            self._in_doubt = self.straggled = True
+            self._in_doubt, self.straggled = True, notice

@@ -8,6 +8,7 @@ import anyio
 from attrs import asdict, evolve, field, frozen
 
 from asyncrdzv._protocol.life import GONE, REGISTERED, Phase
+from asyncrdzv._protocol.records import Ousted
 from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import Task, bridge
@@ -32,6 +33,8 @@ class Heartbeat:
     registered: bool = False
     #: It was removed as hung or as a straggler, and has not called `join` since.
     left_out: bool = False
+    #: For how long it is then not to be killed, since it may only have been idle.
+    grace: float = 0
     has_trained: bool = False
     drained: bool = False
     evicted: bool = False
@@ -65,7 +68,7 @@ class HeartbeatSender:
         self._exit_intent = exit_intent
         self._repeating: Task | None = None
 
-    def note(self, phase: Phase, round: RoundState | None, *, ousted: bool) -> None:
+    def note(self, phase: Phase, round: RoundState | None, *, ousted: Ousted | None) -> None:
         last = self._heartbeat
         if round:
             size = len(round.record.roster)
@@ -73,7 +76,8 @@ class HeartbeatSender:
         HeartbeatSender.latest = self._heartbeat = evolve(
             last,
             registered=phase in REGISTERED and phase is not Phase.REGISTERING,
-            left_out=ousted and phase is Phase.LOST,
+            left_out=bool(ousted) and phase in (Phase.LOST, Phase.DISMISSED),
+            grace=ousted.grace if ousted else 0,
             evicted=phase is Phase.EVICTED,
             finished=phase in _AFTER_THE_RUN or (last.finished and phase is not Phase.WORKING),
         )

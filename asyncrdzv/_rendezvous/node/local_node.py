@@ -15,10 +15,11 @@ from asyncrdzv._rendezvous.node.connectivity import Connectivity
 from asyncrdzv._rendezvous.node.exit_intent import ExitIntent
 from asyncrdzv._rendezvous.node.heartbeat import HeartbeatSender
 from asyncrdzv._rendezvous.node.registration import MasterAddress, Registration
+from asyncrdzv._rendezvous.reach.healing import raise_when_finished
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import Tasks, Work, bridge, log
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal, earliest
-from asyncrdzv.errors import JoinTimeoutError, RendezvousError, StaleRoundError
+from asyncrdzv.errors import JobFinishedError, JoinTimeoutError, RendezvousError, StaleRoundError
 
 #: How long a leave keeps trying, in seconds. A patient one outlasts an election in etcd.
 PATIENT, HASTY = 5.0, 0.0
@@ -56,6 +57,8 @@ class LocalNode:
         self._error = RendezvousError()
         #: The requests that end a registration. They go on if their caller is interrupted.
         self._goodbyes = Tasks(bridge.tasks)
+        #: Runs while it is out for having been idle.
+        self._absence = Tasks(bridge.tasks)
         self.exit_intent = ExitIntent()
         #: If a launcher listens for it.
         self.heartbeat: HeartbeatSender | None = None
@@ -137,6 +140,9 @@ class LocalNode:
         self.phase, self._error = step.phase, error or self._error
         for action in step.actions:
             self._carry_out(action, in_good_order, patience)
+        self._absence.cancel()
+        if self.phase is Phase.LOST and self._past and self._past.was_idle:
+            self._absence.start(self._hear_of_finish())
         if self.phase in life.GONE:
             self._past = None
             self.connectivity.close()
@@ -170,6 +176,15 @@ class LocalNode:
                 call.answer = registration.round
             case Action.RAISE:
                 call.answer = call.answer or self._error
+
+    async def _hear_of_finish(self) -> None:
+        """It may be out for longer than the run lingers, and must not then begin another."""
+        try:
+            await raise_when_finished(self._job)
+        except JobFinishedError as error:
+            self._feed(Input.RUN_FINISHED, error)
+        except RendezvousError as error:
+            log.debug("%s: cannot watch for its finish: %s", self._job, error)
 
     async def _say_goodbye(self, goodbye: Work[None]) -> None:
         try:

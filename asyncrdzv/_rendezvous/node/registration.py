@@ -11,7 +11,8 @@ from attrs import evolve
 from asyncrdzv._etcd import KeyValue, Lease, LeaseGoneError, keep_alive, ops
 from asyncrdzv._protocol.history import Ending, EndRecord, ExitReason
 from asyncrdzv._protocol.life import Input
-from asyncrdzv._protocol.records import Cause, Changes, Departure, Member, Round
+from asyncrdzv._protocol.records import Cause, Changes, Departure, Member, Ousted, Round
+from asyncrdzv._protocol.stalls import WAITS_FROM_NOW_ON, Patience
 from asyncrdzv._rendezvous.config import Config, check_fits_roster
 from asyncrdzv._rendezvous.coordinator import Election
 from asyncrdzv._rendezvous.job_handle import JobHandle, put
@@ -97,8 +98,8 @@ class Registration:
         self.saw_finish = False
 
     @property
-    def straggled(self) -> bool:
-        """Whether it was removed for keeping the others waiting."""
+    def straggled(self) -> Ousted | None:
+        """The notice, if it was removed for keeping the others waiting."""
         return self._control.straggled
 
     # What the node asks for
@@ -205,6 +206,12 @@ class Registration:
         self._control.start_over(await job.outlast_full(admission.run, patience))
         run = self._control.run
         self.as_past = PastRegistration(lease.id, run.create_revision if run else 0)
+        if run and past and past.was_idle and past.run == run.create_revision:
+            log.warning("%s: %r was not hung, %s", job, self._me.node_id, WAITS_FROM_NOW_ON)
+            note = put(job.keys.patience, Patience(full=True), run.lease)
+            await job.outlast_full(
+                lambda: job.connection.txn([self._mine], [note], deadline=deadline), patience
+            )
         self._tell(Input.ADMITTED)
 
     async def _write_gave_up(self, round: RoundState, deadline: Deadline) -> None:
@@ -347,6 +354,8 @@ class Registration:
 
     def _lose(self, input: Input, error: RendezvousError | None = None) -> None:
         if self.as_past:
+            was_idle = bool(self.straggled and self.straggled.grace)
+            self.as_past = self.as_past._replace(was_idle=was_idle)
             cause = error or _WHY_LOST
             # Before any round, a run can go with its first node, and the others just start another.
             level = logging.WARNING if self._control.has_seen_a_round or error else logging.INFO

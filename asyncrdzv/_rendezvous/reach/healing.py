@@ -43,6 +43,12 @@ async def wait_until_healed(
             pause = _BETWEEN_CALLS
 
 
+async def raise_when_finished(job: JobHandle) -> None:
+    """Raise `JobFinishedError` once the run has finished."""
+    with _MemberList(job) as members:
+        await members.follow(NEVER)
+
+
 async def _connects(prober: Prober, peer: PeerInfo, addresses: Sequence[str]) -> bool:
     for address in addresses:
         if await prober.reaches_both_ways(peer, address):

@@ -8,8 +8,18 @@ from attrs import evolve
 
 from asyncrdzv._etcd import KeyValue, Span, Watch, ops
 from asyncrdzv._protocol.history import MOST_DETAIL, ExitReason
-from asyncrdzv._protocol.records import Ousted, decode, encode
-from asyncrdzv._protocol.stalls import MOST_NAMED, Diagnosis, Finding, RankReport, diagnose
+from asyncrdzv._protocol.hosts import can_form_a_round
+from asyncrdzv._protocol.records import Member, Ousted, Settings, decode, encode
+from asyncrdzv._protocol.stalls import (
+    MOST_NAMED,
+    WAITS_FROM_NOW_ON,
+    Diagnosis,
+    Finding,
+    Patience,
+    RankReport,
+    diagnose,
+    only_idle_ranks,
+)
 from asyncrdzv._rendezvous.job_handle import put
 from asyncrdzv._rendezvous.lifeline.challenge import RECONNECT_SECONDS
 from asyncrdzv._rendezvous.reports import some
@@ -17,6 +27,9 @@ from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal
 from asyncrdzv.errors import RendezvousError
+
+#: The pause between two counts of the members, while too few would remain.
+_RECOUNT_SECONDS = 5.0
 
 
 def reports_root(round: RoundState) -> bytes:
@@ -51,6 +64,8 @@ class Inquiry:
         #: Each rank's latest, with when it came.
         self._reports: dict[int, tuple[RankReport, float]] = {}
         self._named: Sequence[int] = ()
+        self._recount = Deadline(0)
+        self._has_left_out = False
 
     async def ask(self) -> bool:
         """False if another rank has been quicker."""
@@ -137,7 +152,40 @@ class Inquiry:
         await round.connection.txn(round.fence, parts, deadline=NEVER)
         self._named = named
 
-    async def leave_out(self, ranks: Sequence[int], hang_timeout: float) -> None:
+    async def leave_out_idle(self, found: Diagnosis, commits: int, grace: float) -> None:
+        """Remove the hung ranks if they are idle, and the job can spare them."""
+        round, key = self._round, self._job.keys.patience
+        ranks = only_idle_ranks({rank: each for rank, (each, _) in self._reports.items()}, found)
+        written = round.control.get(key)
+        past = decode(Patience.load, key, written.value) if written else None
+        if not ranks or (past and past.full) or self._has_left_out:
+            return
+        repeat = bool(past and past.is_repeat(commits))
+        # Rank 0 is where programs evaluate and save, which can look like anything.
+        if not repeat and (0 in ranks or not await self._enough_remain(ranks)):
+            return
+        note = put(key, Patience(commits, full=repeat), round.lease)
+        unchanged = ops.written_at(key, written.mod_revision if written else 0)
+        reply = await round.connection.txn([*round.fence, unchanged], [note], deadline=NEVER)
+        if reply.succeeded and repeat:
+            log.warning("%s stalls again at commit %d, %s", self._job, commits, WAITS_FROM_NOW_ON)
+        elif reply.succeeded:
+            self._has_left_out = True
+            await self.leave_out(ranks, "and showed no sign of work", grace)
+
+    async def _enough_remain(self, ranks: Sequence[int]) -> bool:
+        """Whether a round can form without these ranks. Spares count."""
+        round, job = self._round, self._job
+        if not (self._recount.passed and (run := round.control.get(job.keys.run))):
+            return False
+        self._recount = Deadline(_RECOUNT_SECONDS)
+        reply = await round.connection.read(ops.get(job.members), deadline=NEVER)
+        out = {round.record.roster[rank].registration for rank in ranks}
+        rest = (kv for kv in reply.found[0].kvs if kv.lease not in out)
+        members = [decode(Member.load, kv.key, kv.value) for kv in rest]
+        return can_form_a_round(members, decode(Settings.load, run.key, run.value))
+
+    async def leave_out(self, ranks: Sequence[int], why: str, grace: float = 0) -> None:
         """Remove these ranks as the coordinator would remove stragglers."""
         round, job = self._round, self._job
         for first in range(0, len(ranks), MOST_NAMED):
@@ -149,15 +197,15 @@ class Inquiry:
                 )
                 for node_id, registration, *_ in entries
             ]
-            notice = Ousted("straggled", tuple(entry.registration for entry in entries))
+            notice = Ousted("straggled", tuple(entry.registration for entry in entries), grace)
             parts.append(put(job.keys.ousted, notice, round.lease))
             if not (await round.connection.txn(round.fence, parts, deadline=NEVER)).succeeded:
                 return
             log.warning(
-                "%s goes on without %s, which kept the others waiting for hang_timeout (%g s)",
+                "%s goes on without %s, which kept the others waiting %s",
                 job,
                 some([entry.node_id for entry in entries]),
-                hang_timeout,
+                why,
             )
             for entry in entries:
                 job.revoke_soon(entry.registration, RECONNECT_SECONDS)

@@ -18,6 +18,7 @@ from asyncrdzv._rendezvous.job_handle import put
 from asyncrdzv._rendezvous.reports import stall_of
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._rendezvous.stalls.inquiry import Inquiry, open_question, reports_root
+from asyncrdzv._rendezvous.stalls.work import WorkMeter
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal
 from asyncrdzv.errors import RendezvousError
@@ -31,6 +32,8 @@ _TICKS_WHILE_MOVING, _TICKS_WHILE_STILL = 12, 40
 _BETWEEN_ANSWERS, _BETWEEN_STACKS = 0.2, 2.0
 _RETRY_SECONDS = 1.0
 _MOST_FRAMES = 16
+#: A rank is idle once so many looks in a row, with this pause between them, have found no work.
+_IDLE_LOOKS, _BETWEEN_LOOKS = 10, 1.0
 
 
 class ThreadSample(NamedTuple):
@@ -47,18 +50,30 @@ class ThreadSample(NamedTuple):
     exempt: bool = False
 
 
+class IdlePolicy(NamedTuple):
+    """What it takes to leave out idle ranks."""
+
+    #: The last commit's number.
+    commits: int
+    #: For how long such a rank is not to be killed.
+    grace: float
+
+
 class Watchdog:
     """Looks at the training thread every tick, and opens an inquiry if it has waited for too long.
 
     The training thread sets the public attributes. All else runs on the background loop.
     """
 
-    def __init__(self, round: RoundState, look: Callable[[], ThreadSample]) -> None:
+    def __init__(self, round: RoundState, look: Callable[[], ThreadSample], thread: int) -> None:
+        """`thread` is the training thread's native id."""
         self._round = round
-        self._look = look
+        self._look, self._thread = look, thread
         self.phase: RankActivity = "working"
         #: After how long a hung rank is left out.
         self.hang_timeout = math.inf
+        #: Set if there is no `hang_timeout`, and idle ranks are left out instead.
+        self.idle_policy: IdlePolicy | None = None
         #: For each part of a sharded state, the ranks that hold it. One of them must stay.
         self.shard_holders: Sequence[set[int]] = ()
         #: The process group ends with an error, so that its last wait was not resolved.
@@ -67,6 +82,7 @@ class Watchdog:
         self._where = ThreadSample("elsewhere", "", {}, (), None)
         self._moved = self._freed = time.monotonic()
         self._was_exempt = False
+        self._quiet_looks = 0
         self._recent_waits: deque[float] = deque(maxlen=100)
         #: The revision of the last finding that was logged.
         self._logged = 0
@@ -75,6 +91,7 @@ class Watchdog:
         async with anyio.create_task_group() as group:
             group.start_soon(self._again_and_again, self._answer)
             group.start_soon(self._again_and_again, self._inquire)
+            group.start_soon(self._again_and_again, self._look_for_work)
             while True:
                 self._observe()
                 self._log_finding()
@@ -117,10 +134,10 @@ class Watchdog:
         where, now = self._look(), time.monotonic()
         if where != self._where:
             self._recent_waits.append(now - self._moved if self._where.place != "elsewhere" else 0)
-            self._where, self._moved = where, now
+            self._where, self._moved, self._quiet_looks = where, now, 0
         exempt = self.phase == "busy" or where.exempt
         if exempt or self._was_exempt:  # The time since the last look counts in the rank's favour.
-            self._freed = now
+            self._freed, self._quiet_looks = now, 0
         self._was_exempt = exempt
         self._news.notify()
 
@@ -134,6 +151,7 @@ class Watchdog:
             where.counts,
             now - self._moved,
             now - self._freed,
+            idle=self._quiet_looks >= _IDLE_LOOKS and self.phase != "returned",
         )
 
     async def _again_and_again(self, work: Callable[[], Awaitable[None]]) -> None:
@@ -150,7 +168,7 @@ class Watchdog:
         def gist() -> object:
             report = self._report()
             moved = self._moved if report.place != "elsewhere" else 0
-            return report.question, report.phase, report.place, report.counts, moved
+            return report.question, report.phase, report.place, report.counts, moved, report.idle
 
         await self._news.until(lambda: open_question(self._round))
         told, frames = gist(), self._where.frames
@@ -158,6 +176,23 @@ class Watchdog:
         await asyncio.sleep(_BETWEEN_ANSWERS)
         if not await self._news.until(lambda: gist() != told, Deadline(_BETWEEN_STACKS)):
             await self._news.until(lambda: (gist(), self._where.frames) != (told, frames))
+
+    async def _look_for_work(self) -> None:
+        """Count the looks that find no work, for as long as the others may wait for this rank."""
+
+        def is_suspect() -> bool:
+            has_not_come = self._where.place != "collective"
+            return bool(self.idle_policy and has_not_come and open_question(self._round))
+
+        await self._news.until(is_suspect)
+        meter = WorkMeter(self._thread)
+        while is_suspect():
+            innermost = "".join(file for file, _, _ in self._where.frames[:1])
+            waits = innermost.endswith(("/threading.py", "/selectors.py"))
+            worked = await asyncio.to_thread(meter.has_worked, waits_for_a_thread=waits)
+            self._quiet_looks = 0 if worked else self._quiet_looks + 1
+            await asyncio.sleep(_BETWEEN_LOOKS)
+        self._quiet_looks = 0
 
     def _must_ask(self) -> bool:
         # Early enough for the answers to be there at `hang_timeout`.
@@ -202,10 +237,15 @@ class Watchdog:
         out = [r for r in found.hung or found.silent if suspects.get(r, 0) >= self._limit]
         # Ranks that hang at nearly the same time go together, or the rest would be stragglers.
         due = len(out) == len(suspects) or max(suspects.values()) >= 2 * self._limit
-        if out and due and all(ranks - found.absent for ranks in self.shard_holders):
-            # The first removal ends this process group, and with it this task.
-            await self._round.tasks.shielded(inquiry.leave_out(out, self.hang_timeout))
+        if not all(ranks - found.absent for ranks in self.shard_holders):
+            return
+        # The first removal ends this process group, and with it this task.
+        shielded = self._round.tasks.shielded
+        if out and due:
+            await shielded(inquiry.leave_out(out, f"for hang_timeout ({self.hang_timeout:g} s)"))
             await self._news.until(lambda: not self._round_works, Deadline(_RETRY_SECONDS))
+        elif self.idle_policy and hung and min(hung.values()) >= unusual:
+            await shielded(inquiry.leave_out_idle(found, *self.idle_policy))
 
     def _log_finding(self) -> None:
         round = self._round

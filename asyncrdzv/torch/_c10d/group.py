@@ -1,6 +1,7 @@
 """torch's default process group, for the length of one round."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from asyncrdzv._rendezvous import BlockingMembership, Membership, RoundHandle, handle_of
 from asyncrdzv._rendezvous.reach import Route
-from asyncrdzv._runtime import bridge
+from asyncrdzv._runtime import bridge, log
 from asyncrdzv._runtime.time import Deadline, Duration, seconds
 from asyncrdzv._store.layout import Text
 from asyncrdzv.errors import ConfigError, StaleRoundError
@@ -66,7 +67,7 @@ def default_group(
     membership: Membership | BlockingMembership,
     backend: str | None,
     timeout: Duration | None,
-    users_thread: int,
+    users_thread: threading.Thread,
 ) -> Iterator[dist.ProcessGroup]:
     """The work of `process_group`, which any thread may do for the user's."""
     if not isinstance(membership, Membership | BlockingMembership):
@@ -128,7 +129,17 @@ def find_route(
         return bridge.block(round.connect(barrier, gloo_interface.users, deadline, training))
     # Other backends may need no TCP between the ranks, and may not count their collectives.
     route = bridge.block(round.connect(barrier, _NO_INTERFACE, deadline, training))
+    _warn_of_no_watch(backend)
     return route._replace(mixed=True)
+
+
+@functools.cache
+def _warn_of_no_watch(backend: str) -> None:
+    log.warning(
+        "the backend %r cannot be watched, so a hung rank is neither named nor left out before "
+        "the collectives' timeout, whatever hang_timeout says; gloo and NCCL can",
+        backend,
+    )
 
 
 @contextlib.contextmanager
@@ -139,7 +150,7 @@ def open_group(
     route: Route,
     *,
     abort_on_rejoin: bool,
-    users_thread: int | None = None,
+    users_thread: threading.Thread | None = None,
 ) -> Iterator[Future[None]]:
     """`process_group`, with a future that is done once the collectives are being aborted."""
     if "nccl" in backend:
@@ -161,7 +172,7 @@ def open_group(
             contextlib.nullcontext()
             if route.mixed
             else hang_detector.watching(
-                handle_of(membership), users_thread or threading.get_ident()
+                handle_of(membership), users_thread or threading.current_thread()
             )
         )
         with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted, watch:

@@ -3,13 +3,14 @@
 import contextlib
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from asyncrdzv._protocol.stalls import RankActivity, WaitKind
 from asyncrdzv._rendezvous import RoundHandle
-from asyncrdzv._rendezvous.stalls import ThreadSample, Watchdog
+from asyncrdzv._rendezvous.stalls import IdlePolicy, ThreadSample, Watchdog
 from asyncrdzv._runtime import bridge
 from asyncrdzv.errors import RendezvousError
 from asyncrdzv.torch._compat import COLLECTIVE_MODULES, all_groups, collectives_begun
@@ -34,11 +35,11 @@ class HangDetector:
         self._level: tuple[int, dict[str, int]] = 0, {}
 
     @contextlib.contextmanager
-    def watching(self, round: RoundHandle, thread: int) -> Iterator[None]:
-        """Watch the thread with that identifier."""
+    def watching(self, round: RoundHandle, thread: threading.Thread) -> Iterator[None]:
         self._level = 0, {}
         self.watchdog = watchdog = round.watchdog(
-            lambda: _look_at(thread, self._progress(), self._scope)
+            lambda: _look_at(thread.ident or 0, self._progress(), self._scope),
+            thread.native_id or 0,
         )
         with round.accompanied_by(watchdog.run):
             try:
@@ -60,6 +61,11 @@ class HangDetector:
     def leave_out_after(self, seconds: float) -> None:
         if self.watchdog:
             self.watchdog.hang_timeout = seconds
+
+    def leave_out_if_idle(self, commits: int, grace: float) -> None:
+        """Call this at each commit. A rank that is left out so is not killed for `grace`."""
+        if self.watchdog:
+            self.watchdog.idle_policy = IdlePolicy(commits, grace)
 
     def protect(self, shard_holders: Sequence[set[int]]) -> None:
         """Leave no rank out if that would take the last holder of a shard."""

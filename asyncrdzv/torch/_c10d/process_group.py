@@ -35,7 +35,7 @@ class _DefaultGroup(contextlib.ContextDecorator):
         self._arguments = membership, backend, timeout
 
     def _make(self) -> contextlib.AbstractContextManager[dist.ProcessGroup]:
-        return default_group(*self._arguments, threading.get_ident())
+        return default_group(*self._arguments, threading.current_thread())
 
     def __enter__(self) -> dist.ProcessGroup:
         self._block = self._make()

@@ -24,7 +24,8 @@ class RunConfig:
 
     backend: str
     timeout: timedelta
-    hang_timeout: float
+    #: With `None`, idle ranks are left out.
+    hang_timeout: float | None
     join_timeout: float
     linger: float
     on_stop: Callable[[], object] | None

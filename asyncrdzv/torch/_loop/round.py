@@ -1,6 +1,7 @@
 """One round: a process group, the recovery, and one call of `train`."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -142,7 +143,7 @@ class TrainingRound:
             )
             self._group = Collectives(stack.enter_context(group), config.timeout)
         hang_detector.enter("starting")
-        hang_detector.leave_out_after(config.hang_timeout)
+        hang_detector.leave_out_after(config.hang_timeout or math.inf)
         with hang_detector.scope("own work"):
             restored = Recovery(round, self._group, context).run()
         if isinstance(restored, NotRestored):
@@ -206,6 +207,9 @@ class TrainingRound:
         blocks = store.large_blocks() if self._group.rank == 0 else {}
         self._context.progress.note_commit(store.commits, blocks, record=record)
         hang_detector.note_commit() if is_new else hang_detector.note_level()
+        # Before a round's first commit, a shard may have no copy.
+        if self._context.config.hang_timeout is None and (is_new or not store.shards.sets):
+            hang_detector.leave_out_if_idle(store.commits, self.next_commit.seconds)
 
     def _finds_a_diverged_rank(self, *, expected: bool = False) -> bool:
         """Compare all of the last commit."""

@@ -83,6 +83,8 @@ def run_elastic(
             nothing else may change them.
         hang_timeout: A rank that has kept the others waiting in a collective for this long is
             left out. `state.busy()` and the time before a round's first commit are exempt.
+            With `None`, a rank other than 0 is left out once it has shown no sign of work for
+            20 to 35 s, if `min_nodes` remain. With `math.inf`, the others wait for `timeout`.
         on_stop: For checkpoints of your own. Every rank calls it in the commit after which a
             SIGTERM leaves fewer than `min_nodes`. With it, nodes that have no state do not wait
             for one that has, so `train` must load your checkpoint if `state.commits` is 0.
@@ -116,7 +118,8 @@ def run_elastic(
     for name, flag in ("copy_weights", copy_weights), ("check_replicas", check_replicas):
         if not isinstance(flag, bool):
             raise ConfigError(f"{name} must be True or False, not {flag!r}")
-    if (hang_seconds := timeout_seconds("hang_timeout", hang_timeout)) < _LEAST_HANG_TIMEOUT:
+    hang_seconds = None if hang_timeout is None else timeout_seconds("hang_timeout", hang_timeout)
+    if hang_seconds is not None and hang_seconds < _LEAST_HANG_TIMEOUT:
         raise ConfigError(
             f"hang_timeout must be at least {_LEAST_HANG_TIMEOUT} s, or None, not {hang_seconds:g}"
         )
