@@ -163,6 +163,8 @@ class Bridge:
     def _start(self) -> asyncio.AbstractEventLoop:
         with self._starting:
             if self._loop is None:
+                # Never uvloop, whatever the program's policy: torch exports its own copy of libuv,
+                # and where those symbols are global, uvloop runs on a mix of the two.
                 loop = asyncio.SelectorEventLoop()
                 executor = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="asyncrdzv")
                 loop.set_default_executor(executor)
