@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -96,6 +97,8 @@ class JobsCollector(Collector):
         spares = gauge("spares", "The nodes that wait without a rank.")
         stall = gauge("stall_seconds", "How long ranks have waited for a hung one, or 0.")
         commits = gauge("commits", "How far run_elastic has come.")
+        age = gauge("checkpoint_age_seconds", "How long ago the last checkpoint was written.")
+        overdue = gauge("checkpoint_overdue", "Whether the next should have come by now.")
         reported = GaugeMetricFamily(
             "asyncrdzv_report", "The latest numbers from state.report.", labels=["run_id", "name"]
         )
@@ -112,9 +115,12 @@ class JobsCollector(Collector):
             stall.add_metric(job, status.stall.seconds if status.stall else 0)
             if status.commits is not None:
                 commits.add_metric(job, status.commits)
+                overdue.add_metric(job, int(status.checkpoint_overdue))
+            if status.checkpoint_time:
+                age.add_metric(job, max(0, time.time() - status.checkpoint_time))
             for name, number in status.report.values.items() if status.report else ():
                 reported.add_metric([*job, name], number)
             lost.add_metric(job, totals.seconds_lost)
             for cause, count in sorted(totals.regroups.items()):
                 regroups.add_metric([*job, cause], count)
-        yield from (size, spares, stall, commits, reported, lost, regroups)
+        yield from (size, spares, stall, commits, age, overdue, reported, lost, regroups)

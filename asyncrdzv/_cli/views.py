@@ -9,7 +9,7 @@ from rich.text import Text
 
 from asyncrdzv._job import Event, History, Status
 from asyncrdzv._job import history as past
-from asyncrdzv._job.status import divergence
+from asyncrdzv._job.status import checkpoint_age, divergence
 from asyncrdzv._rendezvous import Node
 from asyncrdzv._rendezvous.reports import some
 from asyncrdzv._runtime.text import printable
@@ -49,6 +49,7 @@ def job(status: Status) -> RenderableType:
         "state": _colored(status.state) + _headline(status),
         "round": status.round and f"{status.round}, with a world size of {status.world_size}",
         "progress": status.commits is not None and f"commit {status.commits:,}",
+        "checkpoint": Text(checkpoint_age(status), "red" * status.checkpoint_overdue),
         "report": status.report,
         "last change": _last_change(status),
         "replicas": printable(divergence(status)),

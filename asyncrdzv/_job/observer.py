@@ -13,6 +13,7 @@ from asyncrdzv._job.left_out import left_out
 from asyncrdzv._job.status import Event, EventKind, Status
 from asyncrdzv._job.view import JobView
 from asyncrdzv._protocol.records import DamagedError, decode
+from asyncrdzv._protocol.steering import LastCheckpoint
 from asyncrdzv._rendezvous import JobHandle, Node
 from asyncrdzv._runtime.time import NEVER, Deadline, Signal
 from asyncrdzv.errors import RendezvousError
@@ -33,7 +34,10 @@ async def read_status(job: JobHandle, deadline: Deadline) -> Status:
                 record = await _fresh_record(job, record, deadline)
     with contextlib.suppress(DamagedError):
         commits = decode(lambda fields: int(fields["commits"]), record.key, record.value)
-        return evolve(status, commits=commits)
+        last = decode(LastCheckpoint.load, record.key, record.value)
+        return evolve(
+            status, commits=commits, checkpoint_time=last.time, checkpoint_overdue=last.overdue
+        )
     return status
 
 

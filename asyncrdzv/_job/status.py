@@ -1,9 +1,11 @@
 """The frozen records that observers get."""
 
+import time
 from typing import Literal
 
 from attrs import frozen
 
+from asyncrdzv._job.history import duration
 from asyncrdzv._protocol.history import Ending
 from asyncrdzv._protocol.steering import Report
 from asyncrdzv._rendezvous.reports import Change, Node, Stall, html_table, html_text
@@ -38,6 +40,8 @@ class Status:
         stall: The ranks that keep the others waiting in a collective, if any.
         diverged: The last node in this run whose state differed from the majority's, if any.
         commits: How far `run_elastic` has come. Only `Job.status` asks for this.
+        checkpoint_time: When its last checkpoint was written, as from `time.time()`. Likewise.
+        checkpoint_overdue: Whether the next one should have come by now. Likewise.
         round_began: When the round formed, as from `time.time()`.
         last_change: Why the round before it ended.
         report: The latest numbers from `state.report`.
@@ -63,6 +67,8 @@ class Status:
     stall: Stall | None = None
     diverged: Ending | None = None
     commits: int | None = None
+    checkpoint_time: float | None = None
+    checkpoint_overdue: bool = False
     round_began: float | None = None
     last_change: Ending | None = None
     report: Report | None = None
@@ -85,11 +91,19 @@ class Status:
         caption += "" if self.commits is None else f", at commit {self.commits:,}"
         table = html_table(caption, ("rank", "node", "host", "state", "meta"), rows)
         notices = self.report, self.stall, divergence(self)
+        if age := checkpoint_age(self):
+            table += html_text(f"Last checkpoint: {age}")
         return table + "".join(html_text(str(each)) for each in notices if each)
 
 
 def divergence(status: Status) -> str:
     return f"{status.diverged}: {status.diverged.detail}" if status.diverged else ""
+
+
+def checkpoint_age(status: Status) -> str:
+    when = status.checkpoint_time
+    age = f"{duration(max(0, time.time() - when))} ago" if when else ""
+    return f"{age or 'none yet'}; the next is overdue" if status.checkpoint_overdue else age
 
 
 EventKind = Literal[

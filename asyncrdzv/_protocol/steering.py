@@ -78,6 +78,23 @@ class ReportBatch:
 
 
 @frozen
+class LastCheckpoint:
+    """In `training/record`: when the last checkpoint was written, and whether the next is late."""
+
+    #: By `time.time()` on its writer. `None` if there is none, or if it does not say.
+    time: float | None = None
+    overdue: bool = False
+
+    def dump(self) -> dict[str, Any]:
+        return {"checkpoint": asdict(self)} if self.time or self.overdue else {}
+
+    @classmethod
+    def load(cls, record: Any) -> Self:
+        fields = record.get("checkpoint", {})
+        return cls(float(fields.get("time") or 0) or None, bool(fields.get("overdue")))
+
+
+@frozen
 class Request:
     """`training/requests/<id>`, as first written. The answer overwrites it."""
 

@@ -14,6 +14,7 @@ from attrs import asdict, frozen
 from asyncrdzv._etcd import KeyValue, Span, Watch, ops
 from asyncrdzv._protocol.history import Ending, ExitReason, Training
 from asyncrdzv._protocol.records import REFUSAL_FORMAT, Member, Ousted, decode, encode
+from asyncrdzv._protocol.steering import LastCheckpoint
 from asyncrdzv._rendezvous.handles import NodeHandle, RoundHandle
 from asyncrdzv._rendezvous.job_handle import JobHandle
 from asyncrdzv._runtime import bridge, log
@@ -40,16 +41,19 @@ class TrainingRecord:
     nodes: frozenset[int]
     #: How many large blocks of host memory the state has, by their size.
     blocks: Mapping[int, int]
+    checkpoint: LastCheckpoint
 
     def dump(self) -> dict[str, Any]:
         numbers = {"token": self.token, "began": self.began, "commits": self.commits}
+        numbers |= self.checkpoint.dump()
         return numbers | {"nodes": sorted(self.nodes), "blocks": [*map(list, self.blocks.items())]}
 
     @classmethod
     def load(cls, fields: Any) -> Self:
         token, began, commits = (int(fields[name]) for name in ("token", "began", "commits"))
         blocks = {int(size): int(count) for size, count in fields.get("blocks", ())}
-        return cls(token, began, commits, frozenset(map(int, fields["nodes"])), blocks)
+        nodes = frozenset(map(int, fields["nodes"]))
+        return cls(token, began, commits, nodes, blocks, LastCheckpoint.load(fields))
 
 
 class JobProgress:
@@ -66,6 +70,9 @@ class JobProgress:
         self._token = self._commits = 0
         self._committed_at = 0.0
         self._blocks: Mapping[int, int] = {}
+        #: Gives what this node knows of the last checkpoint, on any thread.
+        self.checkpoint: Callable[[], LastCheckpoint] = LastCheckpoint
+        self._told = LastCheckpoint()
         #: The user has checkpoints of their own, so a fresh start loses no more than one would.
         self._train_can_resume = train_can_resume
         self._key = job.keys.training_record
@@ -112,8 +119,8 @@ class JobProgress:
             self._news.notify()
 
         self._commits, self._committed_at = commits, time.monotonic()
-        self._blocks = blocks
-        if record:
+        self._blocks, told, self._told = blocks, self._told, self.checkpoint()
+        if record or told != self._told:
             bridge.soon(wake)
 
     def saw_training(self) -> bool:
@@ -212,10 +219,16 @@ class JobProgress:
                         watch.take()
                         if self._commits > 0:
                             counts = round.token, began, self._commits
-                            await self._write(TrainingRecord(*counts, nodes, self._blocks))
+                            facts = nodes, self._blocks, self._last_checkpoint()
+                            await self._write(TrainingRecord(*counts, *facts))
             except RendezvousError as error:
                 log.debug("%s: cannot write the record of training: %s", job, error)
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    def _last_checkpoint(self) -> LastCheckpoint:
+        """A new rank 0 may know of none, while its predecessor did."""
+        own, earlier = self.checkpoint(), self.last.checkpoint.time if self.last else None
+        return LastCheckpoint(own.time or earlier, own.overdue)
 
     async def _write(self, record: TrainingRecord) -> None:
         connection, keys = self._job.connection, self._job.keys
