@@ -1,248 +1,165 @@
-"""The share of its steps that a job keeps while one fault follows another, in four ways to run."""
+"""The share of plain DDP's samples that a job keeps with a fault in every period.
+
+README.md, beside this file, gives the method.
+"""
 
 import contextlib
-import itertools
-import os
 import random
-import signal
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from importlib.metadata import version
-from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
-from asyncrdzv._local import custom_etcd
-from tests.benchmarks import goodput_worker
+from tests.benchmarks import pauses
 from tests.benchmarks.figures import Findings, Table, Target, duration
-from tests.benchmarks.pauses import TORCHFT, cannot_run
-from tests.benchmarks.processes import Failure, concurrently, forked, now, sleep_until
-from tests.benchmarks.replicas import Server
-from tests.hosts.journal import Journal
-from tests.hosts.network import Network
+from tests.benchmarks.goodput_job import OURS, PLAIN, TORCHFT, TORCHRUN, Job
+from tests.benchmarks.goodput_worker import BEST, DEFAULTS, HOSTS, STEPS_PER_CHECKPOINT
+from tests.benchmarks.processes import concurrently, now, sleep_until
 
-TORCHRUN, THEIRS = "torchrun, c10d", "torchft"
-LAUNCHER, IN_PROCESS = "`asyncrdzv run`", "`asyncrdzv run --in-process`"
 FAULTS = {"kill": "A kill", "preempt": "A preemption", "silence": "A silent host", "hang": "A hang"}
-HOSTS, SEED = 3, 0
-#: The seconds from one fault to the next, and from a fault until its replacement is started.
-PERIOD, REPLACEMENT = 15, 3
-_WARM_UP, _LIMIT = 14, 120
-
-_OUR_CONF = "last_call=1,lease_ttl=2,unreachable_timeout=1,straggler_timeout=1"
-_THEIR_CONF = "is_host=0,last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=2"
+SEEDS = 5
+#: The seconds from one fault to the next, and from the loss of a host until another is started.
+PERIOD, REPLACEMENT = 90, 3
+#: A whole interval between checkpoints, so that a mean includes their cost.
+_TIMED_STEPS = STEPS_PER_CHECKPOINT
+_WARM_UP_STEPS, _LIMIT = 3, 3 * 3600
 
 
 class Fault(NamedTuple):
     kind: str
-    #: Counted from the first fault's period.
-    at: float
     #: The victim, among the hosts from the oldest to the newest.
     seniority: int
+    #: The steps that the job makes first, which decide how old its last checkpoint is.
+    steps: int
+    #: How far into the next step it strikes, from 0 to 1.
+    phase: float
 
 
-class Curve(NamedTuple):
-    """When each step was made, and the job's count of steps then. Both are 0 at the start."""
-
-    points: list[tuple[float, int]]
-    #: The same for the undisturbed job beside it.
-    undisturbed: list[tuple[float, int]]
-
-    def lost(self, start, end):
-        """In seconds."""
-        kept, usual = (_steps_at(each, end) - _steps_at(each, start) for each in self)
-        return (end - start) * (1 - kept / usual)
-
-
-def _steps_at(points, moment):
-    return [count for at, count in points if at <= moment][-1]
-
-
-def schedule(repeats):
-    """Each kind of fault so many times, and at any point of a step or between checkpoints."""
-    chance = random.Random(SEED)
-    kinds = chance.sample([*FAULTS] * repeats, len(FAULTS) * repeats)
+def schedule(seed):
+    """One fault of each kind."""
+    chance = random.Random(seed)
     return [
-        Fault(kind, n * PERIOD + chance.random(), chance.randrange(HOSTS))
-        for n, kind in enumerate(kinds)
+        Fault(
+            kind,
+            chance.randrange(HOSTS),
+            chance.randrange(STEPS_PER_CHECKPOINT),
+            chance.random(),
+        )
+        for kind in chance.sample([*FAULTS], len(FAULTS))
     ]
 
 
 def goodput(bench):
-    if cannot_run(bench):
+    if pauses.cannot_run(bench):
         return Findings([], [])
-    faults = schedule(bench.repeats(2))
-    end, curves = len(faults) * PERIOD, {}
-    for name in [IN_PROCESS, LAUNCHER, *[THEIRS, TORCHRUN] * bench.baselines]:
-        # In a process of its own, since it starts threads and this one must stay fit to fork.
-        [(title, curve)] = concurrently([lambda name=name: _measure(name, faults)], end + 300)
-        print(f"  {title}: {1 - curve.lost(0, end) / end:.1%}", file=sys.stderr, flush=True)
-        curves[name] = title, curve
+    # In a process of its own, since what it imports would change the other rows.
+    [findings] = concurrently([lambda: _measure(bench)], _LIMIT)
+    return findings
 
-    rows, lost = [], {name: curve.lost(0, end) / end for name, (_, curve) in curves.items()}
-    for name, (title, curve) in curves.items():
-        losses = {kind: [] for kind in FAULTS}
-        for n, fault in enumerate(faults):
-            losses[fault.kind].append(curve.lost(n * PERIOD, (n + 1) * PERIOD))
-        means = (f"{statistics.mean(each):.1f} s" for each in losses.values())
-        step = duration(end / _steps_at(curve.undisturbed, end))
-        rows.append([title, f"{1 - lost[name]:.0%}", step, *means])
 
-    def loses(name, goal, most):
-        met = None if most is None else lost[name] <= most
-        return Target(f"Goodput, {name}", goal, f"loses {lost[name]:.1%}", met)
+def _measure(bench):
+    import torch._dynamo  # noqa: F401  Or each host's optimizer would import it.
 
-    targets = [
-        loses(IN_PROCESS, "at most 10%", 0.1),
-        loses(IN_PROCESS, "less than torchft", lost.get(THEIRS)),
-        loses(LAUNCHER, "half of torchrun", lost[TORCHRUN] / 2 if TORCHRUN in lost else None),
+    if bench.baselines:
+        sys.path.append(str(pauses.TORCHFT))
+        import torchft  # noqa: F401
+    systems = [OURS, *[TORCHFT, TORCHRUN] * bench.baselines]
+    entries = [(system, setting) for setting in (DEFAULTS, BEST) for system in systems]
+    seeds = range(bench.repeats(SEEDS))
+    plain, *steps = undisturbed_steps([(PLAIN, DEFAULTS), *entries], len(seeds))
+    speeds = {
+        entry: [usual / step for usual, step in zip(plain, own, strict=True)]
+        for entry, own in zip(entries, steps, strict=True)
+    }
+    losses = {entry: [seconds_lost(*entry, seed) for seed in seeds] for entry in entries}
+
+    shares = {entry: list(map(_goodput, speeds[entry], losses[entry])) for entry in entries}
+    rows = [
+        [
+            *entry,
+            _with_range(shares[entry]),
+            _with_range([1 - speed for speed in speeds[entry]]),
+            *(f"{statistics.mean(run[kind] for run in losses[entry]):.1f} s" for kind in FAULTS),
+        ]
+        for entry in entries
     ]
-    header = ["", "Goodput", "An undisturbed step", *FAULTS.values()]
+    means = {entry: statistics.mean(each) for entry, each in shares.items()}
+    targets = [
+        Target(f"Goodput, {setting}", "above torchft", f"{ours:.1%}, {theirs:.1%}", ours > theirs)
+        for setting in (DEFAULTS, BEST) * bench.baselines
+        for ours, theirs in [(means[OURS, setting], means[TORCHFT, setting])]
+    ]
+    header = ["", "Settings", "Goodput", "Cost with no fault", *FAULTS.values()]
     note = (
-        f"{len(faults)} faults in {end} s. The last four columns are the mean time that a fault "
-        "and its replacement cost."
+        f"Each figure is the mean of {len(seeds)} seeds, with the lowest and the highest in "
+        f"brackets. A step of plain DDP takes {duration(statistics.mean(plain))}. The last four "
+        "columns are the training time that a fault and its replacement cost, which is counted "
+        f"up to {PERIOD} s."
     )
-    drawing = "assets/goodput.svg", "The steps that each job has kept, against time"
-    table = Table("Goodput", header, rows, note + "\n\n![{1}]({0})".format(*drawing))
-    return Findings(targets, [table], drawings={drawing[0]: _draw(curves.values(), faults, end)})
+    return Findings(targets, [Table("Goodput", header, rows, note)])
 
 
-def _measure(name, faults):
-    title = name
-    if name == THEIRS:
-        sys.path.append(str(TORCHFT))
-        title += f" {version('torchft')}"
-    # Side by side, so that whatever slows this machine slows both.
-    with _Job(name) as job, _Job(name) as undisturbed:
-        job.wait_for_all()
-        undisturbed.wait_for_all()
-        sleep_until(start := now() + _WARM_UP)  # Standbys make their imports.
-        for fault in faults:
-            sleep_until(start + fault.at)
-            job.strike(fault.kind, victim := job.hosts[fault.seniority])
-            sleep_until(start + fault.at + REPLACEMENT)
-            job.replace(fault.kind, victim)
-        sleep_until(start + len(faults) * PERIOD)
-        curve = Curve(job.progress(start), undisturbed.progress(start))
-    if max(b - a for (a, _), (b, _) in itertools.pairwise(curve.undisturbed)) > 1:
-        raise Failure("the undisturbed job stood still, so this machine is too busy")
-    return title, curve
+def _goodput(speed, losses):
+    return speed * (1 - statistics.mean(losses.values()) / PERIOD)
 
 
-class _Job:
-    """Hosts with a worker each, and one more with etcd, the lighthouse or c10d's store."""
-
-    def __init__(self, contender):
-        self._contender, self._processes, self.hosts = contender, {}, []
-
-    def __enter__(self):
-        with contextlib.ExitStack() as stack:
-            enter = stack.enter_context
-            self._folder = Path(enter(tempfile.TemporaryDirectory()))
-            self._network = enter(Network())
-            self.journal = Journal(self._folder / "journal")
-            [server] = enter(forked(Server, [(self._network.etcd_host,)]))
-            self._command = self._serve(server, stack)
-            stack.callback(lambda: [self._kill(host) for host in list(self._processes)])
-            for _ in range(HOSTS):
-                self._add_host()
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *_):
-        self._stack.close()
-
-    def wait_for_all(self):
-        deadline = now() + _LIMIT
-        while len({each.node for each in self.journal.read("step", size=HOSTS)}) < HOSTS:
-            if now() > deadline:
-                raise Failure(f"no world of {HOSTS} in {_LIMIT} s")
-            time.sleep(0.5)
-
-    def progress(self, start):
-        steps = self.journal.read("step")
-        if len({each.sum for each in steps[-2 * HOSTS :] if each.step == steps[-1].step}) > 1:
-            raise Failure("the weights differ")
-        first = [each.step for each in steps if each.time <= start][-1]
-        return [(0, 0), *((s.time - start, s.step - first) for s in steps if s.time > start)]
-
-    def strike(self, kind, host):
-        if kind == "hang":
-            (self._folder / f"hang-{host.hostname}").touch()
-        elif kind == "preempt":
-            self._processes[host].send_signal(signal.SIGTERM)
-        else:
-            if kind == "silence":
-                self._network.unplug(host)
-            self._kill(host)
-
-    def replace(self, kind, host):
-        """A launcher replaces a worker that hangs by itself."""
-        if kind != "hang" or self._contender == THEIRS:
-            self._kill(host)
-            (self._folder / f"hang-{host.hostname}").unlink(missing_ok=True)
-            self.hosts.remove(host)
-            self._add_host()
-
-    def _serve(self, server, stack):
-        """Start what the hosts meet at. Returns the command that each of them runs."""
-        central, script = self._network.etcd_host, goodput_worker.__file__
-        flags = f"--nnodes=2:{HOSTS}", "--nproc-per-node=1", "--rdzv-id=job", "--max-restarts=100"
-        if self._contender == THEIRS:
-            lighthouse = f"http://{central.address}:{server.call('lighthouse')}"
-            return script, "torchft", self._folder, lighthouse
-        if self._contender == TORCHRUN:
-            endpoint = f"--rdzv-endpoint={central.address}:{server.call('tcp_store')}"
-            flags += "--rdzv-backend=c10d", endpoint, f"--rdzv-conf={_THEIR_CONF}"
-            return "-m", "torch.distributed.run", *flags, script, "restarts", self._folder
-        etcd = central.call(custom_etcd(host=central.address).start)
-        stack.callback(etcd.stop)
-        flags += f"--url={etcd.url}", f"--rdzv-conf={_OUR_CONF}"
-        way = "restarts"
-        if self._contender == IN_PROCESS:
-            flags, way = (*flags, "--in-process", "--preload=asyncrdzv.torch"), "in_process"
-        return "-m", "asyncrdzv._cli", "run", *flags, script, way, self._folder
-
-    def _add_host(self):
-        # torchft and c10d hand their host's name to their peers.
-        host = self._network.host("host", named_by_address=True)
-        env = os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "PYTHONSAFEPATH": "1"}
-        if self._contender == THEIRS:
-            env["PYTHONPATH"] += os.pathsep + str(TORCHFT)
-        if self._contender == TORCHRUN:  # With a shared store, c10d hangs when the world changes.
-            env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        with (self._folder / f"{host.hostname}.log").open("w") as log:
-            command = host.command(sys.executable, *self._command)
-            self._processes[host] = subprocess.Popen(command, env=env, stdout=log, stderr=log)
-        self.hosts.append(host)
-
-    def _kill(self, host):
-        if process := self._processes.pop(host, None):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                parent = psutil.Process(process.pid)
-                for each in [parent, *parent.children(recursive=True)]:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        each.kill()
-            process.wait()
+def _with_range(shares):
+    return f"{statistics.mean(shares):.1%} ({100 * min(shares):.1f} to {100 * max(shares):.1f})"
 
 
-def _draw(curves, faults, end):
-    from matplotlib.figure import Figure
+def undisturbed_steps(entries, repeats):
+    """The mean seconds of a step, by entry and repeat.
 
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
-    colors = "#1f6feb", "#7fb2ff", "#e8702a", "#8a4a22"
-    for (title, curve), color in zip(curves, colors, strict=False):
-        axes.plot(*zip(*curve.points, strict=True), label=title.replace("`", ""), color=color)
-    most = max(_steps_at(curve.undisturbed, end) for _, curve in curves)
-    axes.plot([0, end], [0, most], ":", color="#555555", label="undisturbed")
-    axes.set(xlabel="Seconds", ylabel="Steps kept", xlim=(0, end))
-    above = axes.secondary_xaxis("top")
-    above.set_xticks([each.at for each in faults], [each.kind for each in faults], fontsize=8)
-    axes.legend(frameon=False)
-    axes.spines[["right"]].set_visible(False)
-    return figure
+    The jobs take turns, step by step, so that whatever slows this machine slows them all.
+    """
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for entry in entries:
+            jobs.append(stack.enter_context(Job(*entry, in_turns=True)))
+            for _ in range(_WARM_UP_STEPS):
+                jobs[-1].step()
+
+        def means():
+            turns = [[job.step() for job in jobs] for _ in range(_TIMED_STEPS)]
+            return [statistics.mean(own) for own in zip(*turns, strict=True)]
+
+        return list(zip(*(means() for _ in range(repeats)), strict=True))
+
+
+def seconds_lost(system, setting, seed):
+    """By the kind of fault. A job that has not recovered within its period is started again."""
+    faults, losses = schedule(seed), {}
+    while faults:
+        with Job(system, setting) as job:
+            job.whole_for(_WARM_UP_STEPS)
+            rate, recovered = _rate(job.whole_for(_TIMED_STEPS + 1)), True
+            while faults and recovered:
+                fault = faults.pop(0)
+                losses[fault.kind], recovered = _suffer(job, fault, rate)
+    print(f"  {system}, {setting}, seed {seed}: {losses}", file=sys.stderr, flush=True)
+    return losses
+
+
+def _suffer(job, fault, rate):
+    """Strike. Returns the seconds that are lost, and whether the job has recovered in time."""
+    *_, earlier, before = job.whole_for(fault.steps + 2)
+    sleep_until(before.time + fault.phase * (before.time - earlier.time))
+    victim, end = job.hosts[fault.seniority], before.time + PERIOD
+    job.strike(fault.kind, victim)
+    if fault.kind == "hang":
+        # No outsider knows of a hang before the job shows it, by going on without that host.
+        job.wait_for_hang(victim, end)
+        if step := job.next_step(end):
+            sleep_until(min(step.time + REPLACEMENT, end))
+            if not job.has_trained(victim, since=step.time):
+                job.replace(victim)
+    else:
+        sleep_until(now() + REPLACEMENT)
+        job.replace(victim)
+    recovery = job.whole_for(_WARM_UP_STEPS, end)
+    after = recovery[-1] if recovery else job.latest()
+    elapsed = after.time - before.time if recovery else PERIOD
+    return min(elapsed - (after.samples - before.samples) / rate, PERIOD), bool(recovery)
+
+
+def _rate(steps):
+    return (steps[-1].samples - steps[0].samples) / (steps[-1].time - steps[0].time)

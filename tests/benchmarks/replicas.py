@@ -40,17 +40,16 @@ class Server(OnHost):
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         return self._store.port
 
-    def lighthouse(self):
-        """Start torchft's, with its least time for silence. Returns its port."""
+    def lighthouse(self, tuned=True):
+        """Start torchft's, if `tuned` with its least time for silence. Returns its port."""
         from torchft.coordination import LighthouseServer
 
-        self._lighthouse = LighthouseServer(
-            bind="[::]:0",
-            min_replicas=MIN_NODES,
-            join_timeout_ms=1000 * STRAGGLER_SECONDS,
-            quorum_tick_ms=10,
-            heartbeat_timeout_ms=1000,
-        )
+        times = {
+            "join_timeout_ms": 1000 * STRAGGLER_SECONDS,
+            "quorum_tick_ms": 10,
+            "heartbeat_timeout_ms": 1000,
+        }
+        self._lighthouse = LighthouseServer("[::]:0", MIN_NODES, **times if tuned else {})
         return self._lighthouse.address().rpartition(":")[2]
 
 
@@ -101,8 +100,8 @@ class Replica(OnHost):
 
     def torchft(self, lighthouse):
         parts = self._model, self._optimizer, self._backward
-        for step in torchft_loop.steps(*parts, lighthouse, self._host.address, COLLECTIVE_SECONDS):
-            self._note(*step)
+        for each in torchft_loop.steps(*parts, lighthouse, self._host.address, COLLECTIVE_SECONDS):
+            self._note(each.current_step(), each.participating_rank(), each.num_participants())
 
     def _backward(self, model):
         time.sleep(3600 if self._hangs else SLEEP)

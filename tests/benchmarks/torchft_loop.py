@@ -6,17 +6,20 @@ import torch.distributed as dist
 
 
 def steps(model, optimizer, backward, lighthouse, address, patience):
-    """Trains for ever, and yields the count, the rank and the world size of each committed step."""
+    """Trains for ever, and yields the manager after each committed step.
+
+    With no `patience`, the timeouts are torchft's own.
+    """
     from torchft import Manager, ProcessGroupGloo
 
-    parts, timeout = {"model": model, "optimizer": optimizer}, timedelta(seconds=patience)
+    parts = {"model": model, "optimizer": optimizer}
+    timeout = {"timeout": timedelta(seconds=patience)} if patience else {}
     store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
     manager = Manager(
-        pg=ProcessGroupGloo(timeout=timeout),
+        pg=ProcessGroupGloo(**timeout),
         state_dict=lambda: {name: part.state_dict() for name, part in parts.items()},
         load_state_dict=lambda new: [parts[name].load_state_dict(new[name]) for name in parts],
         min_replica_size=2,
-        timeout=timeout,
         rank=0,
         world_size=1,
         store_addr=address,
@@ -24,6 +27,7 @@ def steps(model, optimizer, backward, lighthouse, address, patience):
         lighthouse_addr=lighthouse,
         replica_id=address,
         hostname=address,
+        **timeout,
     )
     while True:
         manager.start_quorum()
@@ -34,4 +38,4 @@ def steps(model, optimizer, backward, lighthouse, address, patience):
             work.wait()
         if manager.should_commit():
             optimizer.step()
-            yield manager.current_step(), manager.participating_rank(), manager.num_participants()
+            yield manager
