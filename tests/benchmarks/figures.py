@@ -133,5 +133,3 @@ class Findings:
     tables: list[Table]
     #: A panel's title, and its timings by contender.
     panels: dict[str, dict[str, Timing]] = attrs.Factory(dict)
-    #: matplotlib's figures, by their path from the page.
-    drawings: dict[str, object] = attrs.Factory(dict)

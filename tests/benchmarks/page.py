@@ -53,11 +53,7 @@ def write(root, findings):
     for name, text in texts.items():
         (root / name).write_text(text, encoding="utf-8")
 
-    page = root / PAGE
-    for each in findings:
-        for path, figure in each.drawings.items():
-            _save(figure, page.parent / path)
-    plot = page.parent / PLOT
+    plot = (root / PAGE).parent / PLOT
     measured = {
         title: {name: timing.median for name, timing in bars.items()}
         for each in findings
