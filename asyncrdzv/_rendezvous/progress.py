@@ -67,7 +67,7 @@ class JobProgress:
     def __init__(self, job: JobHandle, *, train_can_resume: bool) -> None:
         self._job = job
         #: The last round that this node has trained in, its last commit there, and when that was.
-        self._token = self._commits = 0
+        self._token = self._commits = self._held = 0
         self._committed_at = 0.0
         self._blocks: Mapping[int, int] = {}
         #: Gives what this node knows of the last checkpoint, on any thread.
@@ -111,15 +111,21 @@ class JobProgress:
         with contextlib.nullcontext() if round.rank else keeping:
             yield
 
-    def note_commit(self, commits: int, blocks: Mapping[int, int], *, record: bool) -> None:
-        """Remember a commit. With `record`, have it written to etcd, without waiting for that."""
+    def note_commit(
+        self, commits: int, held: int, blocks: Mapping[int, int], *, record: bool
+    ) -> None:
+        """Remember a commit. With `record`, have it written to etcd, without waiting for that.
+
+        `held` is the one that this node could go back to, which is earlier while replicas lag.
+        """
 
         async def wake() -> None:
             self._wanted = True
             self._news.notify()
 
         self._commits, self._committed_at = commits, time.monotonic()
-        self._blocks, told, self._told = blocks, self._told, self.checkpoint()
+        self._held, self._blocks = held, blocks
+        told, self._told = self._told, self.checkpoint()
         if record or told != self._told:
             bridge.soon(wake)
 
@@ -193,12 +199,12 @@ class JobProgress:
         self._holders |= record.nodes
         self._news.notify()
         new_round = not earlier or earlier.token != record.token
-        if new_round and 0 < self._token < record.token and record.began < self._commits - 1:
+        if new_round and 0 < self._token < record.token and record.began < self._held - 1:
             log.warning(
                 "%s has gone back to commit %d without this node, which holds commit %d",
                 self._job,
                 record.began,
-                self._commits,
+                self._held,
             )
 
     async def _ask(self, record: KeyValue) -> bool:

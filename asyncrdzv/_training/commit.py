@@ -8,6 +8,9 @@ from asyncrdzv._training.lifecycle import RoundEnd
 from asyncrdzv._training.replicas import Digests, find_differences
 from asyncrdzv.errors import ConfigError
 
+#: Training waits for the replicas if no rank has as much as this to send.
+LARGE_SHARDS = 10**7
+
 
 class Vote(NamedTuple):
     """One rank's part in a vote. It travels as a row of integers."""
@@ -28,6 +31,28 @@ class Vote(NamedTuple):
     shards: int = 0
     other: int = 0
     part: int = 0
+    #: It has so many bytes of shards to send to a replica.
+    to_send: int = 0
+    #: It has the connections on which they would go in the background.
+    connected: int = False
+    #: The shards of an earlier commit are still on their way, from any rank to any other.
+    behind: int = False
+    #: This is the round's first commit, or the last that a failed round had made.
+    urgent: int = False
+
+
+class KeepPlan(NamedTuple):
+    """What every rank does with a commit's bytes. By default, it holds them before it goes on."""
+
+    #: Nothing is copied, and the last commit that has reached its replicas stays the one to keep.
+    pass_over: bool = False
+    #: The shards go on the connections of the background, and training does not wait for them.
+    in_background: bool = False
+    goes_on: bool = False
+    #: Make those connections, for later commits.
+    connect: bool = False
+    #: The commit may be saved, compared or regrouped from, so compare all of each frozen tensor.
+    thorough: bool = False
 
 
 class CommitPlan(NamedTuple):
@@ -61,6 +86,23 @@ def check_in_step(votes: Sequence[Vote]) -> None:
         )
 
 
+def plan_keeping(votes: Sequence[Vote]) -> KeepPlan:
+    """Decide from each rank's vote, before `after_vote`. Whatever that acts on is waited for."""
+    asked = any(v.changed or v.leaving or v.checkpoint_due or v.news for v in votes)
+    thorough = asked or _differ(votes)
+    large, connected = (
+        max(v.to_send for v in votes) >= LARGE_SHARDS,
+        all(v.connected for v in votes),
+    )
+    if not (large and connected):
+        return KeepPlan(connect=large, thorough=thorough)
+    if thorough or any(vote.urgent for vote in votes):
+        return KeepPlan(in_background=True, thorough=thorough)
+    if any(vote.behind for vote in votes):
+        return KeepPlan(pass_over=True)
+    return KeepPlan(in_background=True, goes_on=True)
+
+
 def after_vote(votes: Sequence[Vote], settings: Settings) -> CommitPlan:
     """Decide from each rank's vote. All ranks come to the same plan."""
     size = settings.nodes_per_host or 1
@@ -71,13 +113,17 @@ def after_vote(votes: Sequence[Vote], settings: Settings) -> CommitPlan:
     regroup = bool(broken_hosts) or any(vote.changed for vote in votes)
     # Beyond a maximum that was lowered, the highest ranks become spares.
     keeping_places = going_on[: settings.max_nodes] or staying
-    digests = {r: Digests(v.trained, v.shards, v.other, v.part) for r, v in enumerate(votes)}
     return CommitPlan(
         hand_on_to=keeping_places if regroup and len(keeping_places) < len(votes) else [],
         save=stop or any(vote.checkpoint_due for vote in votes),
         stop=stop,
         regroup=regroup,
         all_leave=not staying,
-        compare=bool(find_differences(digests)),
+        compare=_differ(votes),
         same_draws=len(votes) > 1 and {vote.draws for vote in votes} == {votes[0].draws or -1},
     )
+
+
+def _differ(votes: Sequence[Vote]) -> bool:
+    digests = {r: Digests(v.trained, v.shards, v.other, v.part) for r, v in enumerate(votes)}
+    return bool(find_differences(digests))

@@ -5,6 +5,7 @@ import itertools
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checkpoint import format as checkpoint_format
 from asyncrdzv.torch._loop import round
+from asyncrdzv.torch._snapshot.background import BackgroundGroup, BackgroundPeers
 from asyncrdzv.torch._snapshot.store import SnapshotStore
 
 PLACES = {
@@ -13,6 +14,9 @@ PLACES = {
     "exchange": (Collectives, "exchange"),
     "vote": (Collectives, "vote"),
     "publish": (SnapshotStore, "publish"),
+    "connect in the background": (BackgroundGroup, "connect"),
+    "agree in the background": (BackgroundPeers, "all_agree"),
+    "close the background": (BackgroundGroup, "close"),
     "write checkpoint": (checkpoint_format, "write"),
 }
 

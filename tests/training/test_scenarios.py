@@ -4,6 +4,7 @@ rank commits=7 token=3 shards=7@3 holds=7@3:0,1/4 …   adds a rank to a recover
                                                       the shards 7@3, and it has 2 of their 4 parts
 progress …  /  recover                                what etcd says, and the plan for those ranks
 job min_nodes=2 …  /  votes - leaving changed         the settings, and the plan after a vote
+keep behind,to_send=9 -                               what is done with a commit's large shards
 exit REGROUP holds_latest …                           how a rank with these facts leaves
 fail PEER 7 a b  /  begin a c                         a failed round at a commit, and the next one
 replicas a/x a/y b/x                                  each rank's digests: trained/other/part:shards
@@ -15,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from asyncrdzv._protocol.records import Settings
-from asyncrdzv._training.commit import Vote, after_vote
+from asyncrdzv._training.commit import Vote, after_vote, plan_keeping
 from asyncrdzv._training.inventory import (
     Checkpoint,
     CommitId,
@@ -99,6 +100,11 @@ class Player:
         plan = after_vote(votes, self.settings)
         ends = [" ".join(plan.end(vote.leaving).name for vote in votes)]
         return show(plan) + ends * plan.regroup
+
+    def keep(self, *words):
+        usual = {"to_send": 10**7, "connected": True}
+        owns = (fields(word.split(",") if word != "-" else []) for word in words)
+        return show(plan_keeping([Vote(**usual | own) for own in owns]))
 
     def exit(self, end, *words):
         return show(plan_exit(ExitFacts(RoundEnd[end], **fields(words))))

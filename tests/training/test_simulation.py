@@ -1,4 +1,4 @@
-"""Seeded jobs of sharded ranks that die, freeze, return and arrive, with the real plans."""
+"""Seeded jobs of sharded ranks that lag, die, freeze, return and arrive, with the real plans."""
 
 import json
 import random
@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from asyncrdzv._training.commit import LARGE_SHARDS, Vote, plan_keeping
 from asyncrdzv._training.inventory import Checkpoint, CommitId, HeldShards, RankInventory
 from asyncrdzv._training.recovery import (
     Fail,
@@ -27,18 +28,28 @@ class Node:
 
 
 class Job:
-    def __init__(self, seed, plan):
+    def __init__(self, seed, plan, keeping):
+        self.keeping = keeping
         self.rng, self.plan, self.seen = random.Random(seed), plan, Counter()
         self.ranks, self.stuck, self.frozen = [Node() for _ in range(4)], [], []
         #: By name: a checkpoint's count, its shards, and whether it can be read.
         self.saved, self.damaged = {}, set()
+        #: The latest commit that all ranks have held, with all its replicas.
+        self.safe = 0
 
     def run(self):
         for token in range(1, 25):
             if (source := self.recover()) is None:
                 return
+            assert source.commits == (source.shards.number if source.shards else 0)
             self.train(token, source.commits, source.shards)
+            self.check_any_one_may_die()
             self.disturb()
+
+    def check_any_one_may_die(self):
+        for victim in self.ranks if len(self.ranks) > 1 and self.safe else ():
+            others = [node for node in self.ranks if node is not victim]
+            assert self.complete(others) >= self.safe, "one death would lose a kept commit"
 
     def complete(self, nodes, outside=()):
         """The count of the best commit of `nodes` or the disk whose shards are anywhere."""
@@ -103,24 +114,59 @@ class Job:
         for node in self.ranks:
             node.commits, node.shards, node.token, node.loaded = commits, shards, token, ""
             node.sets = {shards: (*node.sets.get(shards, ((), set()))[:2], self.checkpoint)}
-        size, steps = len(self.ranks), self.rng.randrange(4)
-        hosts = self.rng.choices("abc", k=size)
-        copies = plan_replicas(holders_of([[rank] for rank in range(size)]), hosts)
-        for step in range(steps):
+        self.safe, staged, connected, rng = 0, None, False, self.rng
+        hosts = rng.choices("abc", k=len(self.ranks))
+        self.copies = plan_replicas(holders_of([[rank] for rank in range(len(hosts))]), hosts)
+        for step in range(rng.randrange(7)):
             commit = CommitId(commits + step + 1, token)
-            for rank, node in enumerate(self.ranks):
-                own = {rank, *(part for part, _, target in copies if target == rank)}
-                node.sets[commit] = [*range(size)], own, ""
-            # The last vote may succeed for only some.
-            voted = [n for n in self.ranks if step < steps - 1 or self.rng.random() < 0.7]
-            for node in voted:
-                node.commits, node.shards, node.sets = (
-                    commit.number,
-                    commit,
-                    {commit: node.sets[commit]},
+            # Each rank may see the barrier of a staged commit end at another time.
+            if staged and rng.random() < 0.4:
+                self.arrive(staged, share=0.8)
+            votes = [
+                Vote(
+                    checkpoint_due=rng.random() < 0.05,
+                    to_send=LARGE_SHARDS,
+                    connected=connected,
+                    behind=bool(staged) and node.shards != staged,
+                    urgent=step == 0,
                 )
-            if voted == self.ranks and self.rng.random() < 0.2:
-                self.saved[str(commit)] = commit.number, commit, self.rng.random() < 0.8
+                for node in self.ranks
+            ]
+            plan, saves = self.keeping(votes), any(vote.checkpoint_due for vote in votes)
+            connected |= plan.connect and rng.random() < 0.8
+            self.seen["passed over"] += plan.pass_over
+            if not plan.pass_over:
+                if staged:
+                    self.arrive(staged)
+                for rank, node in enumerate(self.ranks):
+                    node.sets[commit] = [*range(len(hosts))], {rank}, ""
+                staged = commit
+                if not plan.goes_on and rng.random() < 0.1:  # The round ends while they wait.
+                    break
+                if not plan.goes_on:
+                    self.arrive(commit)
+            if saves or step == 0:
+                assert self.safe == commit.number, "a commit was passed over that must be kept"
+            if saves:
+                self.saved[str(commit)] = commit.number, commit, rng.random() < 0.8
+        # The round's end finds the replicas anywhere on their way.
+        if staged and rng.random() < 0.5:
+            self.arrive(staged, share=0.7)
+        elif staged:
+            self.send(staged, [copy for copy in self.copies if rng.random() < 0.5])
+
+    def send(self, commit, copies):
+        for part, _, target in copies:
+            self.ranks[target].sets[commit][1].add(part)
+
+    def arrive(self, commit, share=1):
+        """All replicas are there, and the barrier that shows it ends for a share of the ranks."""
+        self.send(commit, self.copies)
+        for node in (node for node in self.ranks if self.rng.random() < share):
+            node.commits, node.shards = commit.number, commit
+            node.sets = {commit: node.sets[commit]}
+        if all(node.shards == commit for node in self.ranks):
+            self.safe = commit.number
 
     def disturb(self):
         rng, ranks = self.rng, self.ranks
@@ -133,10 +179,10 @@ class Job:
         ranks += returning + [Node() for _ in range(rng.randrange(2) if len(ranks) < 5 else 0)]
 
 
-def simulate(plan):
+def simulate(plan, keeping=plan_keeping):
     seen = Counter()
-    for seed in range(400):
-        (job := Job(seed, plan)).run()
+    for seed in range(200):
+        (job := Job(seed, plan, keeping)).run()
         seen += job.seen
     return seen
 
@@ -144,6 +190,15 @@ def simulate(plan):
 def test_a_complete_commit_is_never_given_up_for_an_older_one():
     seen = simulate(plan_recovery)
     assert min(seen[kind] for kind in (Restore, LoadCheckpoint, WaitForHolders, Fail)) > 20
+    assert seen["passed over"] > 300
+
+
+def test_the_simulation_finds_it_out_if_a_checkpoints_commit_is_passed_over():
+    def keeping(votes):
+        return plan_keeping([vote._replace(checkpoint_due=False) for vote in votes])
+
+    with pytest.raises(AssertionError, match="passed over that must be kept"):
+        simulate(plan_recovery, keeping)
 
 
 def never_waits(ranks, progress):

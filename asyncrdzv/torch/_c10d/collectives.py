@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,8 @@ from asyncrdzv._training.commit import Vote, check_in_step
 from asyncrdzv.errors import StaleRoundError
 from asyncrdzv.torch._c10d.abort import abort_collectives, nccl_has_failed, uses_nccl
 from asyncrdzv.torch._c10d.hangs import hang_detector
+
+T = TypeVar("T")
 
 _ABORT_SECONDS = 0.1
 #: What each rank's message may have for `gather` to need only one collective.
@@ -120,6 +122,13 @@ class Collectives:
             wait([dist.irecv(note(), rank, tag=_MEETING_TAG) for rank in others])
             wait([dist.isend(note(), rank, tag=_MEETING_TAG) for rank in others])
 
+    @hang_detector.scope("collective")
+    def wait_for(self, done: futures.Future[T]) -> T:
+        """The result of another thread's exchange with the peers, unless the round breaks first."""
+        if not self._until(done, lambda: None):
+            raise StaleRoundError("the round broke during a collective; join again")
+        return done.result()
+
     def confirm(self) -> None:
         """An aborted NCCL collective raises nothing, so ask before trusting what it brought."""
         if self._nccl:
@@ -144,12 +153,9 @@ class Collectives:
 
     def _wait_aside(self, wait: Callable[[], object]) -> None:
         """`_wait` for gloo's sends and receives, which have no future."""
-        done = _outlast(wait)
-        if not self._until(done, lambda: None):
-            raise StaleRoundError("the round broke during a collective; join again")
-        done.result()
+        self.wait_for(_outlast(wait))
 
-    def _until(self, done: futures.Future[None], if_stuck: Callable[[], object]) -> bool:
+    def _until(self, done: futures.Future[Any], if_stuck: Callable[[], object]) -> bool:
         try:
             futures.wait([done, self._aborted], return_when=futures.FIRST_COMPLETED)
         finally:

@@ -78,7 +78,7 @@ def write_share(folder: Path, parts: Mapping[int, Part]) -> None:
     pieces = {
         MetadataIndex(key, box.offsets): part.shard(key)
         for part in parts.values()
-        for key, (box, _, _) in part.index.items()
+        for key, (box, _) in part.index.items()
         if box.volume
     }
     items = [

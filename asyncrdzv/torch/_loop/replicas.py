@@ -74,7 +74,8 @@ class ReplicaChecker:
             return Digests()
         (tree, packed, sharded, has_new_form), parts = live, self._store.shards.parts
         commit, tree = tree[HEADER]["commits"], {k: v for k, v in tree.items() if k != HEADER}
-        self._made = {each: made for each, made in self._made.items() if each.number == commit - 1}
+        since = range(self._store.commits, commit)
+        self._made = {each: made for each, made in self._made.items() if each.number in since}
         if has_new_form or not self._roles:
             self._roles = Roles(self._registry.everything, tree, packed)
         part = parts[rank] if sharded and parts.count(parts[rank]) > 1 else None

@@ -12,7 +12,7 @@ from asyncrdzv._rendezvous.linger import wait_for_the_others
 from asyncrdzv._rendezvous.progress import turn_away
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
-from asyncrdzv._training.commit import Vote, after_vote
+from asyncrdzv._training.commit import Vote, after_vote, plan_keeping
 from asyncrdzv._training.inventory import PROTOCOL, foreign_ranks
 from asyncrdzv._training.lifecycle import RoundEnd
 from asyncrdzv.errors import ConfigError, RendezvousError
@@ -27,6 +27,7 @@ from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._loop.pitfalls import WeightWatch
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._loop.restore import NotRestored, Recovery
+from asyncrdzv.torch._snapshot.background import BackgroundGroup
 
 _BUG_SECONDS = 1.0
 #: How long a preempted rank waits for the others to get out of their last collective.
@@ -63,6 +64,10 @@ class TrainingRound:
         #: Passes once there has been no commit for as long as a collective may wait.
         self.next_commit = Deadline()
         self._result = RoundResult(RoundEnd.NOT_STARTED)
+        self._background = BackgroundGroup(membership, context.config.timeout)
+        #: The commits not to pass over: the round's first, and the last that this rank has made.
+        #: The step after that one may be what kills ranks, and only deaths at one commit add up.
+        self._urgent = {context.registry.commits}
 
     def run(self, train: Callable[[], Any], grace: Callable[[], float]) -> RoundResult:
         """`grace` gives the seconds for which the start of the group may go on after SIGTERM."""
@@ -93,19 +98,27 @@ class TrainingRound:
         due = bool(writer and group.rank == 0 and writer.due and store.ready_to_pin())
         steering, changed = context.steering, self._membership.state != "current"
         own = Vote(changed, leaving, due, news=steering.begin_commit())
-        live = store.prepare(group)
+        live = store.prepare()
         if live.has_new_form:
             self._weights = WeightWatch(context.registry.everything)
             context.pitfalls.check_optimizers(context.registry.everything, live)
         digests = context.replicas.fingerprints(live, group.rank)
         draws = context.pitfalls.draws(store.newest_random)
+        own = own._replace(
+            to_send=store.bytes_to_send(),
+            connected=self._background.is_connected,
+            behind=store.is_behind,
+            urgent=context.registry.commits + 1 in self._urgent,
+        )
         votes = group.vote(own._replace(draws=draws, **digests._asdict()))
-        store.publish()
+        if (keeping := plan_keeping(votes)).connect:
+            self._background.connect()
+        store.publish(keeping, self._background)
         news = steering.exchange(group) if any(vote.news for vote in votes) else None
         plan = after_vote(votes, steering.settings)
         self._note_commit(record=store.commits == 1 or plan.stop)
         context.pitfalls.note_draws(same=plan.same_draws)
-        context.pitfalls.check_weights(self._weights, store.commits)
+        context.pitfalls.check_weights(self._weights, context.registry.commits)
         saves = plan.save or bool(news and (news.save or news.call_hook))
         if (plan.compare or saves) and self._finds_a_diverged_rank(expected=plan.compare):
             raise _Unwind(RoundEnd.REGROUP)
@@ -150,6 +163,9 @@ class TrainingRound:
             self._leave_together()
             return restored
         self._attachments = Attachments(self._membership, self._group, context)
+        self._urgent.add(context.store.commits + 1)
+        stack.callback(self._background.close)
+        stack.callback(context.store.end_round)
         stack.enter_context(context.progress.training(round, context.store.commits))
         stack.enter_context(context.steering.training(round))
         return self._train(train, all_vote=restored)
@@ -205,11 +221,12 @@ class TrainingRound:
         self.next_commit = Deadline(self._context.config.timeout.total_seconds())
         self._context.holders.note_commit(has_shards=bool(store.shards.sets))
         blocks = store.large_blocks() if self._group.rank == 0 else {}
-        self._context.progress.note_commit(store.commits, blocks, record=record)
+        commits = self._context.registry.commits
+        self._context.progress.note_commit(commits, store.commits, blocks, record=record)
         hang_detector.note_commit() if is_new else hang_detector.note_level()
         # Before a round's first commit, a shard may have no copy.
         if self._context.config.hang_timeout is None and (is_new or not store.shards.sets):
-            hang_detector.leave_out_if_idle(store.commits, self.next_commit.seconds)
+            hang_detector.leave_out_if_idle(commits, self.next_commit.seconds)
 
     def _finds_a_diverged_rank(self, *, expected: bool = False) -> bool:
         """Compare all of the last commit."""
@@ -265,9 +282,10 @@ class TrainingRound:
         return False
 
     def _finish_together(self) -> bool:
-        """Compare the last commit, and save it. False if a rank has to be repaired first."""
+        """Keep, compare and save the last commit. False if a rank has to be repaired first."""
         writer = self._context.writer
         can_talk = self._meet_at_the_end() and dist.is_initialized()
+        self._context.store.finish(self._background)
         if can_talk and self._finds_a_diverged_rank():
             return False
         if writer:

@@ -13,11 +13,11 @@ from asyncrdzv._training.commit import Vote
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.hangs import hang_detector
-from asyncrdzv.torch._checksum import block_checksum
-from asyncrdzv.torch._compat import collectives_begun, write_count
+from asyncrdzv.torch._compat import collectives_begun
+from asyncrdzv.torch._snapshot.guard import MutationGuard
 from asyncrdzv.torch._state.details import Values, named_parameters, parts_of, renormed_weights
 from asyncrdzv.torch._state.registry import StateRegistry
-from asyncrdzv.torch._tensors.packing import has_plain_memory, memory_of
+from asyncrdzv.torch._tensors.packing import has_plain_memory
 from asyncrdzv.torch._tensors.tree import is_tensor, leaves
 
 _RULE = (
@@ -27,7 +27,6 @@ _RULE = (
 )
 #: Up to this commit, every byte of the parameters is checked in each step.
 _THOROUGH_COMMITS = 2
-_SAMPLED_BYTES = 64
 
 
 class LiveWeights:
@@ -110,7 +109,7 @@ class LiveWeights:
         if self._round:
             self._watch(tensors, thorough=commits <= _THOROUGH_COMMITS)
 
-    def pin(self, released: threading.Event) -> "MutationGuard":
+    def pin(self, released: threading.Event) -> MutationGuard:
         """Let no step change the weights until `released` is set."""
         self._pins = [*(pin for pin in self._pins if not pin.is_set()), released]
         return self._guard
@@ -152,61 +151,6 @@ class LiveWeights:
         # A subclass that calls its parent's `step` comes here twice, which is no second step.
         if self._stepped.count(optimizer) > len(type(optimizer).__mro__) - 2:
             raise ConfigError(f"an optimizer stepped again without a commit. {_RULE}")
-
-
-class MutationGuard:
-    """Shows whether any of some tensors has been written to, without a copy of them.
-
-    torch counts the writes to a tensor, but not those through `.data`. So a few bytes from all over
-    each are kept too. A thorough guard has each parameter's checksum, which also forgives a write
-    that changes nothing, such as DDP's first broadcast.
-    """
-
-    def __init__(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool = False) -> None:
-        self.counts_writes = True
-        self._tensors = tensors
-        self._memory = {name: memory_of(tensor) for name, tensor in tensors.items()}
-        self._writes = {name: write_count(tensor) for name, tensor in tensors.items()}
-        self._samples = self._sample()
-        self._checksums = {
-            name: block_checksum(self._memory[name])
-            for name, tensor in tensors.items()
-            if thorough and isinstance(tensor, nn.Parameter)
-        }
-        self._changed: str | None = None
-
-    def changed(self) -> str | None:
-        """The name of a tensor that has changed. Once there is one, it stays."""
-        if name := self._changed or self._look():
-            self._changed = name
-        return name
-
-    def _look(self) -> str | None:
-        for name, tensor in self._tensors.items():
-            if name in self._checksums:
-                if block_checksum(self._memory[name]) != self._checksums[name]:
-                    return name
-            elif self.counts_writes and write_count(tensor) != self._writes[name]:
-                return name
-        for device, now in self._sample().items():
-            if not torch.equal(now, self._samples[device]):
-                first = int((now != self._samples[device]).nonzero()[0])
-                for name, sample in self._picks(device).items():
-                    if (first := first - sample.numel()) < 0:
-                        return name
-        return None
-
-    def _sample(self) -> dict[torch.device, torch.Tensor]:
-        devices = {block.device for block in self._memory.values()}
-        return {device: torch.cat([*self._picks(device).values()]) for device in devices}
-
-    def _picks(self, device: torch.device) -> dict[str, torch.Tensor]:
-        # An odd step meets the low bytes of numbers as well as the high ones.
-        return {
-            name: block[:: block.numel() // _SAMPLED_BYTES | 1]
-            for name, block in self._memory.items()
-            if block.device == device
-        }
 
 
 def _weights(values: Values) -> dict[str, torch.Tensor]:

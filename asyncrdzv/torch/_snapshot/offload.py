@@ -1,6 +1,7 @@
 """The copy of a commit that is on a GPU goes to pinned host memory, beside the next step."""
 
 import contextlib
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 from torch.optim import Optimizer
 
 from asyncrdzv.torch._compat import write_count
+from asyncrdzv.torch._snapshot.guard import plain_parts
 from asyncrdzv.torch._state.details import Values
-from asyncrdzv.torch._tensors.packing import has_plain_memory
-from asyncrdzv.torch._tensors.tree import is_tensor, leaves
+from asyncrdzv.torch._tensors.tree import is_dtensor, is_tensor, leaves
 
 _GPU = "cuda"
 
@@ -25,22 +26,22 @@ class Offload:
 
     def __init__(self) -> None:
         self._second_streams: dict[torch.device, Any] = {}
-        #: Until `wait`: the devices that are copying, and the memory that they read.
+        #: Until `wait`: the devices that are copying, and the memory that they read and write.
         self._devices: set[torch.device] = set()
-        self._sources: Sequence[torch.Tensor] = ()
+        self._pairs: Sequence[tuple[torch.Tensor, torch.Tensor]] = ()
         self._events: list[Any] = []
         #: What the second streams read, with its counts of writes, until a step has waited.
         self._exposed: list[tuple[torch.Tensor, int]] = []
-        self._hooks = contextlib.ExitStack()
+        self._hooks, self._lock = contextlib.ExitStack(), threading.Lock()
         self._is_whole = True
         #: False for good once the program has written to an optimizer's state outside a step.
         self._may_overlap = True
 
     def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], values: Values) -> None:
-        """Copy the second block of each pair into the first. First `wait` for the last ones."""
+        """Copy the second tensor of each pair into the first. First `wait` for the last ones."""
         self._is_whole = True
-        self._sources = [source for _, source in pairs if source.device.type == _GPU]
-        self._devices = {source.device for source in self._sources}
+        self._pairs = [pair for pair in pairs if pair[1].device.type == _GPU]
+        self._devices = {source.device for _, source in self._pairs}
         for target, source in pairs:
             if source.device.type != _GPU:
                 target.copy_(source)
@@ -50,11 +51,16 @@ class Offload:
 
     def wait(self) -> bool:
         """Until the last copy has arrived. False if the program may have spoilt it on the way."""
-        self._note_writes()
+        is_whole = self.wait_aside()
         self._hooks.close()
+        self._devices, self._pairs, self._events = set(), (), []
+        return is_whole
+
+    def wait_aside(self) -> bool:
+        """`wait` for any other thread."""
         for event in self._events:
             event.synchronize()
-        self._devices, self._sources, self._events = set(), (), []
+        self._note_writes()
         return self._is_whole
 
     def _send(
@@ -72,7 +78,7 @@ class Offload:
                 second.wait_stream(own)
             with gpu.stream(stream):
                 for target, source in pairs:
-                    if ((source.data_ptr(), len(source)) in steady) == (stream is second):
+                    if ((source.data_ptr(), source.nbytes) in steady) == (stream is second):
                         target.copy_(source, non_blocking=True)
         self._events.append(event := gpu.Event())
         event.record(second)
@@ -85,9 +91,10 @@ class Offload:
                 (leaf, write_count(leaf))
                 for state in each.state.values()
                 for _, leaf in leaves(state)
-                if is_tensor(leaf) and has_plain_memory(leaf) and leaf.device in self._devices
+                if (is_tensor(leaf) or is_dtensor(leaf)) and leaf.device in self._devices
             )
-        return {(tensor.data_ptr(), tensor.nbytes) for tensor, _ in self._exposed}
+        parts = (part for tensor, _ in self._exposed for part in plain_parts(tensor))
+        return {(part.data_ptr(), part.nbytes) for part in parts}
 
     def _before_step(self, *_: object) -> None:
         self._note_writes()
@@ -96,9 +103,10 @@ class Offload:
             stream.wait_stream(self._second_streams[device])
 
     def _note_writes(self) -> None:
-        if any(write_count(tensor) != count for tensor, count in self._exposed):
-            self._is_whole = self._may_overlap = False
-        self._exposed = []
+        with self._lock:
+            if any(write_count(tensor) != count for tensor, count in self._exposed):
+                self._is_whole = self._may_overlap = False
+            self._exposed = []
 
 
 def _changes_only_in_step(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """The shards that a rank holds: its own, and replicas of other ranks'."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -15,51 +15,52 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives, bytes_of, tensor_of
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._snapshot.pool import BufferPool
-from asyncrdzv.torch._snapshot.transfer import Send, transfer, transfer_checked
+from asyncrdzv.torch._snapshot.transfer import Peers, Send, transfer, transfer_checked
 from asyncrdzv.torch._state.sharded import dtype_name, dtype_named, sharding_of, targets_of
-from asyncrdzv.torch._tensors.tree import local_of
-
-_ALIGNMENT = 16
 
 
 @frozen(eq=False)
 class Part:
-    """One rank's shards at one commit, in one block of host memory. It is constant while kept."""
+    """One rank's shards at one commit, in host memory. It is constant while kept."""
 
-    #: By key: the region of the whole tensor, its dtype, and where it starts in `data`.
-    index: dict[str, tuple[Box, torch.dtype, int]]
-    data: torch.Tensor
+    #: By key: the region of the whole tensor and its dtype, and its bytes. A frozen tensor has the
+    #: same block in each commit.
+    index: dict[str, tuple[Box, torch.dtype]]
+    blocks: dict[str, torch.Tensor]
     #: The regions again, in the short form from which a new layout is planned.
     sharding: Sharding = field(factory=lambda: Sharding({}, []))
     cells: Sequence[Cell] = ()
 
     @classmethod
-    def copy_of(cls, tensors: Mapping[str, Any], pool: BufferPool) -> Self:
-        index, size = {}, 0
-        sharding, cells = sharding_of(tensors)
+    def of(cls, tensors: Mapping[str, Any], blocks: Sequence[torch.Tensor]) -> Self:
+        """With the `blocks` that this rank's shards of `tensors` are copied into."""
+        index, (sharding, cells) = {}, sharding_of(tensors)
         for key, tensor in tensors.items():
             box = box_at(tensor.shape, sharding.cuts[kind := sharding.kinds[key]], cells[kind])
-            index[key] = box, tensor.dtype, size
-            size += -(-box.volume * tensor.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        part = cls(index, pool.take([(size, False)])[0], sharding, cells)
-        for key, tensor in tensors.items():
-            if index[key][0].volume:
-                part.shard(key).copy_(local_of(tensor))
-        return part
+            index[key] = box, tensor.dtype
+        return cls(index, dict(zip(tensors, blocks, strict=True)), sharding, cells)
 
     def shard(self, key: str) -> torch.Tensor:
-        box, dtype, start = self.index[key]
-        return self.data[start : start + box.volume * dtype.itemsize].view(dtype).view(box.sizes)
+        box, dtype = self.index[key]
+        return self.blocks[key].view(dtype).view(box.sizes)
 
-    def dump_index(self) -> bytearray:
-        rows = {key: [box, dtype_name(dtype), at] for key, (box, dtype, at) in self.index.items()}
-        return bytearray(json.dumps([rows, self.sharding, self.cells]).encode())
+    def changed_since(self, earlier: "Part | None") -> list[str]:
+        before = earlier.blocks if earlier else {}
+        return [key for key, block in self.blocks.items() if block is not before.get(key)]
+
+    def dump_index(self, changed: Sequence[str]) -> bytearray:
+        rows = {key: [box, dtype_name(dtype)] for key, (box, dtype) in self.index.items()}
+        return bytearray(json.dumps([rows, self.sharding, self.cells, changed]).encode())
 
     @classmethod
-    def load(cls, index: bytearray, data: torch.Tensor) -> Self:
-        rows, sharding, cells = json.loads(index)
-        boxes = {key: (Box.load(box), dtype_named(dt), at) for key, (box, dt, at) in rows.items()}
-        return cls(boxes, data, Sharding.load(sharding), load_cells(cells))
+    def load(cls, data: bytearray, earlier: "Part | None", pool: BufferPool) -> Self:
+        """With empty blocks for the shards that have changed, and otherwise those of `earlier`."""
+        rows, sharding, cells, changed = json.loads(data)
+        index = {key: (Box.load(box), dtype_named(dtype)) for key, (box, dtype) in rows.items()}
+        new = pool.take((index[key][0].volume * index[key][1].itemsize, False) for key in changed)
+        found = (earlier.blocks if earlier else {}) | dict(zip(changed, new, strict=True))
+        blocks = {key: found[key] for key in index}
+        return cls(index, blocks, Sharding.load(sharding), load_cells(cells))
 
 
 @define(eq=False)
@@ -72,22 +73,23 @@ class ShardSet:
     held: dict[int, Part] = field(factory=dict)
     #: A checkpoint that has all parts.
     checkpoint: str = ""
-    #: A checkpoint's writer may be reading it, so its memory must not be used again.
-    pinned: bool = False
+
+    def blocks(self) -> Iterator[torch.Tensor]:
+        return (block for part in self.held.values() for block in part.blocks.values())
 
 
 class ShardStore:
-    """The shard sets of one rank. The methods that take `collectives` are collectives.
+    """The shard sets of one rank. The methods that take a `group` are collectives.
 
-    A set is dropped only after a vote that followed the copying of the next. So whichever commit
+    A set is dropped only after a barrier that followed the copying of the next. So whichever commit
     the ranks go on from, every rank that made or was given a part of it still has that part.
     """
 
-    def __init__(self, sets: dict[CommitId, ShardSet], pool: BufferPool) -> None:
-        self.sets, self._pool = sets, pool
+    def __init__(self, sets: dict[CommitId, ShardSet]) -> None:
+        self.sets = sets
         #: In this round, once shards are attached: each rank's part, and the copies of a commit.
         self.parts: list[int] = []
-        self._copies: list[Copy] = []
+        self.copies: list[Copy] = []
 
     def inventory(self) -> list[HeldShards]:
         return [HeldShards(s.commit, s.parts, [*s.held], s.checkpoint) for s in self.sets.values()]
@@ -95,7 +97,7 @@ class ShardStore:
     def holders(self) -> list[set[int]]:
         """For each part of this round's commits, the ranks that have it."""
         holders = plans.holders_of([[part] for part in self.parts])
-        for part, _, target in self._copies:
+        for part, _, target in self.copies:
             holders[part].append(target)
         return [set(ranks) for ranks in holders.values()]
 
@@ -111,29 +113,25 @@ class ShardStore:
             )
         firsts: dict[str, int] = {}
         self.parts = [firsts.setdefault(own, rank) for rank, (_, own) in enumerate(answers)]
-        self._copies = plans.plan_replicas(plans.holders_of([[p] for p in self.parts]), hosts)
+        self.copies = plans.plan_replicas(plans.holders_of([[p] for p in self.parts]), hosts)
 
-    def stage(self, commit: CommitId, tensors: Mapping[str, Any], group: Collectives) -> None:
-        """Add a set with this rank's part of the live `tensors`, and exchange replicas."""
-        own = {self.parts[group.rank]: Part.copy_of(tensors, self._pool)}
-        self.sets[commit] = ShardSet(commit, sorted(set(self.parts)), own)
-        self._copy(self.sets[commit], self._copies, group)
+    def add(self, commit: CommitId, own: Part, rank: int) -> ShardSet:
+        self.sets[commit] = ShardSet(commit, sorted(set(self.parts)), {self.parts[rank]: own})
+        return self.sets[commit]
 
-    def keep_only(self, commit: CommitId | None) -> None:
-        """Drop all other sets. The memory of this round's will serve its next commit."""
-        for dropped in [self.sets.pop(each) for each in [*self.sets] if each != commit]:
-            if commit and dropped.commit.token == commit.token and not dropped.pinned:
-                self._pool.give(part.data for part in dropped.held.values())
+    def keep_only(self, commit: CommitId | None) -> list[ShardSet]:
+        """Drop all other sets, and return them."""
+        return [self.sets.pop(each) for each in [*self.sets] if each != commit]
 
     def replicate(self, commit: CommitId, hosts: Sequence[str], group: Collectives) -> None:
         """Give a second holder to each part of `commit` that a regroup has left without one."""
         shards, holders = self._survey(commit, group)
-        self._copy(shards, plans.plan_replicas(holders, hosts), group)
+        copy_parts(shards, plans.plan_replicas(holders, hosts), group, BufferPool())
 
     def hand_on(self, commit: CommitId, staying: Sequence[int], group: Collectives) -> None:
         """Let no part of `commit` leave together with its replica."""
         shards, holders = self._survey(commit, group)
-        self._copy(shards, plans.plan_hand_on(holders, staying), group)
+        copy_parts(shards, plans.plan_hand_on(holders, staying), group, BufferPool())
 
     def fill(self, commit: CommitId, tensors: Mapping[str, Any], group: Collectives) -> None:
         """Give each rank its regions of `tensors`, each straight from a rank that holds it."""
@@ -167,24 +165,37 @@ class ShardStore:
         shards.parts = max((parts for parts, _ in answers), key=len)
         return shards, plans.holders_of([held for _, held in answers])
 
-    def _copy(self, shards: ShardSet, copies: Sequence[Copy], group: Collectives) -> None:
-        """Send the sizes of each part's index and data, and then both."""
-        me, held = group.rank, shards.held
-        mine = [copy for copy in copies if me in (copy.source, copy.target)]
-        blocks = {
-            copy: [tensor_of(held[copy.part].dump_index()), held[copy.part].data]
-            for copy in mine
-            if copy.source == me
-        }
-        sizes = {c: torch.tensor([*map(len, blocks.get(c, ("", "")))], device="cpu") for c in mine}
-        transfer(group, [Send(c.source, (c.target,), sizes[c]) for c in mine], over_gloo=True)
-        coming = [copy for copy in mine if copy.target == me]
-        blocks |= {
-            copy: self._pool.take((n, False) for n in sizes[copy].tolist()) for copy in coming
-        }
-        name = f"a replica of the shards of commit {shards.commit.number}"
-        transfer_checked(
-            group, [Send(c.source, (c.target,), b, name) for c in mine for b in blocks[c]]
-        )
-        for copy in coming:
-            held[copy.part] = Part.load(bytes_of(blocks[copy][0]), blocks[copy][1])
+
+def copy_parts(
+    shards: ShardSet,
+    copies: Sequence[Copy],
+    peers: Peers,
+    pool: BufferPool,
+    earlier: ShardSet | None = None,
+) -> None:
+    """Send the size of each part's index, the index, and then the shards.
+
+    `earlier` is a set that has had the same copies. What has not changed since stays at home.
+    """
+    me, before = peers.rank, earlier.held if earlier else {}
+    mine = [copy for copy in copies if me in (copy.source, copy.target)]
+    name = f"a replica of the shards of commit {shards.commit.number}"
+    parts = {copy: shards.held[copy.part] for copy in mine if copy.source == me}
+    indices = {
+        copy: tensor_of(part.dump_index(part.changed_since(before.get(copy.part))))
+        for copy, part in parts.items()
+    }
+    sizes = {copy: torch.tensor(len(indices.get(copy, ())), device="cpu") for copy in mine}
+    transfer(peers, [Send(c.source, (c.target,), sizes[c]) for c in mine], over_gloo=True)
+    coming = [copy for copy in mine if copy.target == me]
+    indices |= {copy: tensor_of(bytearray(int(sizes[copy]))) for copy in coming}
+    transfer_checked(peers, [Send(c.source, (c.target,), indices[c], name) for c in mine])
+    parts |= {c: Part.load(bytes_of(indices[c]), before.get(c.part), pool) for c in coming}
+    sends = [
+        Send(copy.source, (copy.target,), parts[copy].blocks[key], name)
+        for copy in mine
+        for key in parts[copy].changed_since(before.get(copy.part))
+    ]
+    transfer_checked(peers, sends)
+    # A new dict, since another thread may be going through the old one.
+    shards.held = shards.held | {copy.part: parts[copy] for copy in coming}

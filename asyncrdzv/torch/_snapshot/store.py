@@ -3,29 +3,36 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
-from attrs import evolve, field, frozen
+from attrs import evolve, frozen
 
 from asyncrdzv._runtime import log
+from asyncrdzv._training.commit import KeepPlan
 from asyncrdzv._training.inventory import CommitId, RankInventory
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import Known
-from asyncrdzv.torch._snapshot.live_weights import LiveWeights, MutationGuard
-from asyncrdzv.torch._snapshot.offload import Offload
+from asyncrdzv.torch._snapshot.background import BackgroundGroup, BackgroundPeers
+from asyncrdzv.torch._snapshot.copier import Copier
+from asyncrdzv.torch._snapshot.frozen import span_of
+from asyncrdzv.torch._snapshot.guard import MutationGuard
+from asyncrdzv.torch._snapshot.live_weights import LiveWeights
 from asyncrdzv.torch._snapshot.pool import BufferPool, kind_of, large_blocks
-from asyncrdzv.torch._snapshot.shards import ShardSet, ShardStore
+from asyncrdzv.torch._snapshot.shards import Part, ShardSet, ShardStore, copy_parts
 from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
 from asyncrdzv.torch._state.details import Structure
 from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._state.registry import HEADER, StateRegistry
 from asyncrdzv.torch._tensors.packing import Layout, Packed
+from asyncrdzv.torch._tensors.tree import leaves, local_of
 
 #: Less memory than this is found at once.
 _SLOW_BYTES = 2**24
 #: A state can change its form unseen, as when an optimizer takes on a frozen layer.
 _FORM_COMMITS = 100
+_AT_ONCE = KeepPlan()
 
 
 @frozen(eq=False)
@@ -34,8 +41,6 @@ class Snapshot:
 
     packed: Packed
     structure: Structure
-    #: One for each checkpoint's writer that has been given it, and set once that is done.
-    pins: list[threading.Event] = field(factory=list)
 
     @property
     def commits(self) -> int:
@@ -46,9 +51,15 @@ class Snapshot:
         shards = self.packed.layout.outline[HEADER].get("attached", {}).get("shards")
         return CommitId(*shards) if shards else None
 
-    @property
-    def is_pinned(self) -> bool:
-        return not all(pin.is_set() for pin in self.pins)
+
+class _Prepared(NamedTuple):
+    """A commit whose tensors are still the live ones."""
+
+    snapshot: Snapshot
+    sharded: dict[str, Any]
+    #: This rank's memory of each of those.
+    shards: list[torch.Tensor]
+    tree: dict[str, Any]
 
 
 class LiveState(NamedTuple):
@@ -81,23 +92,41 @@ class SnapshotStore:
     The snapshot is a copy in host memory, which only `publish` changes. Without `copy_weights`, the
     live parameters and optimizer state are part of it. A peer's state goes straight into the live
     objects, so there is never a third copy, except while a checkpoint is written.
+
+    A commit with shards is *staged* in other memory, and replaces the last one only after a barrier
+    has shown that every replica has arrived. Its snapshot and its shards are always swapped
+    together. Commits that come meanwhile may be passed over, and then leave no trace here.
     """
 
     def __init__(
         self, registry: StateRegistry, sets: dict[CommitId, ShardSet], *, copy_weights: bool = True
     ) -> None:
-        self._registry, self._pool, self._offload = registry, BufferPool(), Offload()
-        self._weights = LiveWeights(registry, shared=not copy_weights)
-        self.shards = ShardStore(sets, self._pool)
+        self._registry, self._weights = registry, LiveWeights(registry, shared=not copy_weights)
+        self._copier = copier = Copier(registry, self._weights)
+        self._pool, self._offload, self._frozen = copier.pool, copier.offload, copier.frozen
+        self.shards = ShardStore(sets)
         self._snapshot: Snapshot | None = None
-        #: The next snapshot, and the live blocks to copy into it.
-        self._prepared: tuple[Snapshot, Packed] | None = None
+        self._prepared: _Prepared | None = None
+        #: The commit whose replicas are on their way. The future says whether it is to be kept.
+        self._staged: tuple[Snapshot, Future[bool]] | None = None
+        #: The latest commit, if it was passed over, and what shows that it is still the live state.
+        self._passed: tuple[_Prepared, MutationGuard] | None = None
+        #: The memory of the commit before the last, if that had shards.
+        self._spare: list[torch.Tensor] = []
         #: The last round that this state was trained in, and this rank's place there.
         self.token = self._rank = 0
-        #: By commit: the last one, and the next if its vote has begun.
+        #: By commit: the last one, a staged one, and the latest whose vote has begun.
         self.random: dict[int, RandomState] = {}
         self._streams: tuple[int, Sequence[Any]] = -1, []
         self._form: object = None
+        #: The number of the last commit that was copied, whether or not it has been kept.
+        self._copied = -1
+        if behind := registry.behind:  # Or the plain values would be ahead of the shards.
+            made = registry.commits
+            with self.loading(behind.layout, dict(enumerate(behind.blocks))):
+                log.warning(
+                    "commit %d was not kept, so the state goes back to the last that was", made
+                )
         self.keep()
 
     @property
@@ -119,57 +148,113 @@ class SnapshotStore:
             own = own._replace(commits=snapshot.commits, shard_commit=snapshot.shard_commit)
         return own._replace(votes_before_step=self._weights.shared)
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the replicas of a commit are still on their way."""
+        return self._staged is not None
+
     @contextlib.contextmanager
     def training(self, group: Collectives, token: int, *, all_vote: bool) -> Iterator[None]:
         """The block in which `train` runs, from the snapshot, which equals the live state.
 
-        `all_vote` says that every rank's inventory has `votes_before_step`.
+        `all_vote` says that every rank's inventory has `votes_before_step`. `end_round` follows.
         """
-        self.token, self._rank = token, group.rank
+        self._group, self.token, self._rank = group, token, group.rank
         self.random = {self.commits: RandomState.capture()}
+        self._frozen.let_go()
         try:
             with self._weights.guarded(group, all_vote=all_vote):
                 yield
         finally:
-            self._prepared, self.shards.parts = None, []
-            if not self._offload.wait():
+            self._prepared = None
+            self._drop_if_spoilt()
+            if stale := self._frozen.mend():
                 log.warning(
-                    "an optimizer's state was changed outside its step while commit %d was being "
-                    "copied from the GPU, so this rank cannot save it or go back to it",
-                    self.commits,
+                    "state.%s is frozen, and has changed in so few places that commits have missed "
+                    "it; the last one takes its present value, and later ones copy it",
+                    stale[0],
                 )
-                self._snapshot = None
 
-    def prepare(self, group: Collectives) -> LiveState:
-        """Do all of a commit that can fail, and send the replicas. The last commit stays whole."""
+    def end_round(self) -> None:
+        """Keep a staged commit if it has arrived by now, and let go of the round's tensors.
+
+        Otherwise its shards stay, since its barrier may have ended for another rank.
+        """
+        if self._staged and self._staged[1].done() and not self._staged[1].exception():
+            self._settle()
+        self._staged, self._passed, self._spare, self.shards.parts = None, None, [], []
+        self._frozen.let_go()
+        if self.snapshot and self.commits < self._registry.commits:
+            self._registry.behind = self.snapshot.packed
+
+    def prepare(self) -> LiveState:
+        """Do all of a commit that can fail for the user's reasons. The last commit stays whole."""
         commit = CommitId(self._registry.commits + 1, self.token)
+        if self._staged and self._staged[1].done():
+            self._settle()
         self._weights.check()
         tree, sharded = self._registry.capture_checked(commit)
-        self._prepared = _, packed = self._allocate(tree)
+        packed, structure = self._registry.pack(tree), Structure(self._registry.values)
+        shards = [*map(local_of, sharded.values())]
+        self._prepared = _Prepared(Snapshot(packed, structure), sharded, shards, tree)
         form = commit.token, commit.number // _FORM_COMMITS, [*tree], [*self._registry.attached]
         has_new_form, self._form = (
             self._form != (form, packed.layout.sizes),
             (form, packed.layout.sizes),
         )
+        wanted = self.commits, self._staged and self._staged[0].commits
+        self.random = {number: each for number, each in self.random.items() if number in wanted}
         self.random[commit.number] = RandomState.capture()
-        if sharded:
-            self.shards.stage(commit, sharded, group)
         if self._weights.have_moved_on:  # There is no way back, whatever the vote brings.
             self.publish()
         return LiveState(tree, packed, sharded, has_new_form)
 
-    def publish(self) -> None:
-        """Make the prepared commit the one that this rank holds, and drop the one before."""
-        if self._prepared:
-            prepared, self._prepared = self._prepared, None
-            self._copy(*prepared)
-            self.shards.keep_only(prepared[0].shard_commit)
-            self._registry.note_commit()
-            self.random = {self.commits: self.random[self.commits]}
+    def bytes_to_send(self) -> int:
+        """What the prepared commit has for a replica."""
+        shards = self._prepared.shards if self._prepared and self.shards.copies else []
+        frozen = self._frozen.spans if shards else ()
+        return sum(shard.nbytes for shard in shards if span_of(shard) not in frozen)
+
+    def publish(self, plan: KeepPlan = _AT_ONCE, background: BackgroundGroup | None = None) -> None:
+        """Do with the prepared commit what the vote has decided. With shards, a collective."""
+        prepared, self._prepared, self._passed = self._prepared, None, None
+        if not prepared:
+            if plan.thorough:
+                self._frozen.mend()
+            return
+        if plan.pass_over:
+            tensors = (
+                x for _, x in leaves([prepared.tree, prepared.sharded]) if torch.is_tensor(x)
+            )
+            self._passed = prepared, MutationGuard({str(n): x for n, x in enumerate(tensors)})
+        elif prepared.sharded:
+            self._stage(prepared, plan, background)
+        else:
+            self._overwrite(prepared.snapshot, thorough=plan.thorough)
+            self.shards.keep_only(prepared.snapshot.shard_commit)
+        self._registry.note_commit()
+
+    def finish(self, background: BackgroundGroup) -> None:
+        """Once `train` has returned on all ranks, keep its last commit if that still can be."""
+        self._settle()
+        if self._passed:
+            (prepared, guard), self._passed = self._passed, None
+            is_there = not guard.changed()
+            if self._group.wait_for(background.submit(lambda peers: peers.all_agree(is_there))):
+                self._stage(prepared, KeepPlan(in_background=True, thorough=True), background)
+            else:
+                log.warning(
+                    "commit %d was passed over, and train has changed the state since, so the last "
+                    "commit that is kept is %d; call state.commit() as the last thing in train",
+                    prepared.snapshot.commits,
+                    self.commits,
+                )
 
     def keep(self) -> None:
         """Make the live state the snapshot, as it is, once a load has proved right."""
-        self._copy(*self._allocate(self._registry.capture_checked()[0]))
+        packed = self._registry.pack(self._registry.capture_checked()[0])
+        self._overwrite(Snapshot(packed, Structure(self._registry.values)), thorough=True)
+        self._frozen.let_go()
         self._offload.wait()
 
     def discard(self) -> None:
@@ -177,7 +262,7 @@ class SnapshotStore:
 
     def sums(self, known: Known | None = None) -> Sums | None:
         """The checksums of the snapshot, if there is one."""
-        if not (self.snapshot and self._offload.wait()):
+        if not (self.snapshot and self._is_whole()):
             return None
         return sums_of(_without_header(self.snapshot.packed.tree()), known)
 
@@ -254,7 +339,7 @@ class SnapshotStore:
     def ready_to_pin(self) -> bool:
         """Find memory for the next commit beside training, for use while this one is pinned."""
         blocks = self.snapshot.packed.blocks if self.snapshot else []
-        kinds = [kind_of(block) for block in blocks if not self._weights.has(block)]
+        kinds = [*map(kind_of, self._copier.writable(blocks))]
         return sum(size for size, _ in kinds) < _SLOW_BYTES or self._pool.prefetch(kinds)
 
     def pin(self, group: Collectives | None = None) -> Pin | None:
@@ -275,39 +360,105 @@ class SnapshotStore:
         if group and shards and shards.commit.token == self.token:
             share = {number: part for number, part in share.items() if number == group.rank}
         writes = bool(share) if snapshot.shard_commit else not (group and group.rank)
-        if not (writes and self._offload.wait()):
+        if not (writes and self._is_whole()):
             return None
-        if shards:
-            shards.pinned = True
         self._pool.collect()
-        snapshot.pins.append(released := threading.Event())
+        shards, released = shards and evolve(shards, held=share), threading.Event()
+        self._copier.pin([*snapshot.packed.blocks, *(shards.blocks() if shards else ())], released)
         commit, guard = CommitId(snapshot.commits, self.token), self._weights.pin(released)
-        shards = shards and evolve(shards, held=share)
         return Pin(snapshot.packed, commit, shards, self._streams[1], guard, released)
 
-    def _allocate(self, tree: Mapping[str, Any]) -> tuple[Snapshot, Packed]:
-        """Choose the memory for a snapshot of `tree`, which may be that of the present one."""
-        live, old = self._registry.pack(tree), self._snapshot
-        shared = self._weights.addresses()
-        reusable = (
-            old.packed.blocks if old and not (old.is_pinned or self._registry.pending) else []
-        )
-        reusable = [block for block in reusable if not self._weights.has(block)]
-        kinds = (kind_of(block) for block in live.blocks if block.data_ptr() not in shared)
-        copies = iter(self._pool.take(kinds, reusable))
-        blocks = [block if block.data_ptr() in shared else next(copies) for block in live.blocks]
-        return Snapshot(evolve(live, blocks=blocks), Structure(self._registry.values)), live
+    def _overwrite(self, live: Snapshot, *, thorough: bool) -> None:
+        """Copy a commit that has no shards into the memory of the last one."""
+        reusable = self._snapshot and not self._registry.pending
+        old = self._snapshot.packed.blocks if self._snapshot and reusable else []
+        blocks = self._copier.allocate(live.packed.blocks, old, thorough=thorough)
+        self._snapshot = None
+        del old
+        self._copier.copy(live.packed.blocks, blocks)
+        self._copied = live.commits
+        self._hold(evolve(live, packed=evolve(live.packed, blocks=blocks)))
 
-    def _copy(self, snapshot: Snapshot, live: Packed) -> None:
-        self._offload.wait()
-        self._snapshot = None  # It is being overwritten.
-        pairs = zip(snapshot.packed.blocks, live.blocks, strict=True)
-        self._offload.copy([pair for pair in pairs if not _same(*pair)], self._registry.values)
+    def _stage(
+        self, prepared: _Prepared, plan: KeepPlan, background: BackgroundGroup | None
+    ) -> None:
+        """Copy a commit with shards beside the last one, and send its replicas."""
+        self._settle()
+        self._drop_if_spoilt()
+        live, group, copies = prepared.snapshot, self._group, self.shards.copies
+        sources, count = [*live.packed.blocks, *prepared.shards], len(live.packed.blocks)
+        spare, self._spare = self._copier.writable(self._spare), []
+        blocks = self._copier.allocate(sources, spare, thorough=plan.thorough)
+        self._copier.copy(sources, blocks)
+        self._copied = live.commits
+        snapshot = evolve(live, packed=evolve(live.packed, blocks=blocks[:count]))
+        assert snapshot.shard_commit
+        own = Part.of(prepared.sharded, blocks[count:])
+        shards, pool = self.shards.add(snapshot.shard_commit, own, group.rank), BufferPool()
+        pool.give(_other_than(blocks, spare))
+        sets = self.shards.sets.items()
+        earlier = next((s for c, s in sets if c.token == self.token and s is not shards), None)
+
+        def send(peers: BackgroundPeers) -> bool:
+            is_whole = self._offload.wait_aside()
+            copy_parts(shards, copies, peers, pool, earlier)
+            return peers.all_agree(is_whole)
+
+        if plan.in_background and background:
+            self._staged = snapshot, background.submit(send)
+            if not plan.goes_on:
+                self._settle()
+            return
+        if copies or plan.thorough:  # Otherwise nobody reads the copy yet.
+            self._offload.wait()
+        copy_parts(shards, copies, group, pool, earlier)
+        group.table()
+        self._swap(snapshot)
+
+    def _settle(self) -> None:
+        """Wait for the replicas of a staged commit, and then keep it, unless a copy was spoilt."""
+        if self._staged:
+            snapshot, sent = self._staged
+            is_whole = sent.result() if sent.done() else self._group.wait_for(sent)
+            self._staged = None
+            self._swap(snapshot if is_whole else self._snapshot)
+
+    def _swap(self, snapshot: Snapshot | None) -> None:
+        """Hold this commit, and drop all others. Their memory will serve the round's next one."""
+        kept = snapshot.shard_commit if snapshot else None
+        dropped = [each for each in self.shards.keep_only(kept) if each.commit.token == self.token]
+        spare = [block for each in dropped for block in each.blocks()]
+        spare += self._snapshot.packed.blocks if self._snapshot else []
+        if snapshot:
+            shards = self.shards.sets[kept].blocks() if kept else ()
+            self._spare = _other_than([*snapshot.packed.blocks, *shards], spare)
+            self._hold(snapshot)
+
+    def _hold(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._weights.note_commit(snapshot.commits)
-        self._pool.clear()
         if self._registry.pending:
             self._registry.set_pending(snapshot.packed)
+
+    def _is_whole(self) -> bool:
+        """Wait for the copy from the GPU. That of a staged commit is checked before it is kept."""
+        return self._offload.wait() or self._copied != self.commits
+
+    def _drop_if_spoilt(self) -> None:
+        if not self._is_whole() and self._snapshot:
+            log.warning(
+                "an optimizer's state was changed outside its step while commit %d was being "
+                "copied from the GPU, so this rank cannot save it or go back to it",
+                self.commits,
+            )
+            if shards := self._snapshot.shard_commit:
+                self.shards.sets.pop(shards, None)
+            self._snapshot = None
+
+
+def _other_than(used: Sequence[torch.Tensor], blocks: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    addresses = {block.data_ptr() for block in used}
+    return [block for block in blocks if block.data_ptr() not in addresses]
 
 
 def _without_header(tree: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, cast
 
 import torch
 
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import StaleRoundError
-from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._c10d.collectives import Collectives, Messages
 from asyncrdzv.torch._checksum import block_checksum
 
 # From this size on a tensor travels by itself, which saves copying it.
@@ -18,6 +18,14 @@ _BATCH_BYTES = 2**26
 
 #: Tensors that travel as one.
 _Message = list[torch.Tensor]
+
+
+class Peers(Protocol):
+    """All that a transfer over gloo needs of a group."""
+
+    rank: int
+
+    def exchange(self, outgoing: Messages, incoming: Messages) -> None: ...
 
 
 class Send(NamedTuple):
@@ -30,12 +38,14 @@ class Send(NamedTuple):
     name: str = ""
 
 
-def transfer(collectives: Collectives, sends: Iterable[Send], *, over_gloo: bool = False) -> None:
+def transfer(peers: Peers, sends: Iterable[Send], *, over_gloo: bool = False) -> None:
     """Carry out the sends that involve this rank, which all list in the same order.
 
     They go over the group's own device, and must then have one source, unless it is `over_gloo`.
+    Only then may `peers` be less than the default group.
     """
-    me, device = collectives.rank, "cpu" if over_gloo else collectives.device
+    collectives = cast(Collectives, peers)
+    me, device = peers.rank, "cpu" if over_gloo else collectives.device
     routes: dict[tuple[int, tuple[int, ...]], list[torch.Tensor]] = {}
     for source, targets, tensor, _ in sends:
         if targets and tensor.numel() and (me == source or me in targets):
@@ -53,7 +63,7 @@ def transfer(collectives: Collectives, sends: Iterable[Send], *, over_gloo: bool
                     incoming.append((source, wire))
                 if source != me and wire.data_ptr() != message[0].data_ptr():
                     arriving.append((message, wire))
-        collectives.exchange(outgoing, incoming)
+        peers.exchange(outgoing, incoming)
         for message, wire in arriving:
             for tensor, part in zip(message, wire.split([t.nbytes for t in message]), strict=True):
                 aligned = part.clone() if part.storage_offset() % tensor.itemsize else part
@@ -62,18 +72,16 @@ def transfer(collectives: Collectives, sends: Iterable[Send], *, over_gloo: bool
         collectives.confirm()
 
 
-def transfer_checked(collectives: Collectives, sends: Sequence[Send]) -> None:
+def transfer_checked(peers: Peers, sends: Sequence[Send]) -> None:
     """Move shards over gloo, with their checksums. A damaged one fails the round."""
-    me, routes = collectives.rank, dict[tuple[int, tuple[int, ...]], list[Send]]()
+    me, routes = peers.rank, dict[tuple[int, tuple[int, ...]], list[Send]]()
     for send in sends:
         routes.setdefault(send[:2], []).append(send)
     sums = {
         route: torch.tensor([_checksum(m) if route[0] == me else 0 for m in its], device="cpu")
         for route, its in routes.items()
     }
-    transfer(
-        collectives, [*sends, *(Send(*route, each) for route, each in sums.items())], over_gloo=True
-    )
+    transfer(peers, [*sends, *(Send(*route, each) for route, each in sums.items())], over_gloo=True)
     for route, its in routes.items():
         for send, right in zip(its, sums[route].tolist(), strict=True):
             if send.source != me and _checksum(send) != right:

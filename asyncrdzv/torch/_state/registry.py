@@ -39,6 +39,8 @@ class StateRegistry:
     #: The saved state of those that are yet to be, with its header. It is in host memory, and
     #: has stubs for its sharded tensors.
     pending: Packed | None = None
+    #: The last commit that was kept, if the live values are those of one that was passed over.
+    behind: Packed | None = None
 
     @property
     def values(self) -> dict[str, Any]:
@@ -171,7 +173,7 @@ class StateRegistry:
         tree = {name: value for name, value in tree.items() if name not in skipped}
         saved, given = header.get("details"), self._given()
         self.attributes.update(loader.load(self.values, tree, saved, given, layout, resize=resize))
-        self.commits = header["commits"]
+        self.commits, self.behind = header["commits"], None
         self.assigned = json.loads((saved or {}).get("assigned", "{}"))
 
     def _given(self) -> dict[Path, torch.Tensor]:

@@ -15,11 +15,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, init_device_mesh
 
 from asyncrdzv import ConfigError, StaleRoundError, StateLostError
-from asyncrdzv._training.inventory import CommitId
 from asyncrdzv._training.shards import replica_ranks
 from asyncrdzv.torch import ElasticState, run_elastic
-from asyncrdzv.torch._snapshot.pool import BufferPool
-from asyncrdzv.torch._snapshot.shards import Part, ShardSet, ShardStore
 from tests.torch import failpoints
 from tests.torch.elastic.realistic import STEPS, Training, assert_same
 from tests.torch.elastic.test_property import last_word
@@ -89,15 +86,6 @@ def test_a_shard_that_has_lost_its_copy_gets_a_new_one_at_once(start, url, undis
     faults = {"a": (3, die), "b": (2, die_after_the_next_attach)}
     *_, last = (start(node, url, n, [], faults.get(n), sizes=(1, 3), last_call=60) for n in "abc")
     assert_same(last.recv(), undisturbed)
-
-
-def test_memory_is_used_again_unless_a_checkpoint_may_read_it():
-    shards, blocks = ShardStore({}, pool := BufferPool()), []
-    for commit in (CommitId(number, 1) for number in range(5)):
-        blocks += pool.take([(64, False)])
-        shards.sets[commit] = ShardSet(commit, [0], {0: Part({}, blocks[-1])}, "", commit[0] == 2)
-        shards.keep_only(commit)
-    assert [[each is data for each in blocks].index(True) for data in blocks] == [0, 1, 0, 1, 4]
 
 
 def test_ranks_that_are_preempted_with_their_copies_hand_them_on(start, url, undisturbed):

@@ -13,7 +13,7 @@ def store_of(state, **options):
 
 
 def commit(store):
-    store.prepare(ALONE)
+    store.prepare()
     store.publish()
 
 

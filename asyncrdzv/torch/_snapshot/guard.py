@@ -1,0 +1,74 @@
+"""Finding out whether tensors have been written to, without a copy of them."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+from asyncrdzv.torch._checksum import block_checksum
+from asyncrdzv.torch._compat import write_count
+from asyncrdzv.torch._tensors.packing import has_plain_memory, memory_of
+from asyncrdzv.torch._tensors.subclasses import flatten
+from asyncrdzv.torch._tensors.tree import is_dtensor, is_tensor, leaves, local_of
+
+_SAMPLED_BYTES = 64
+
+
+class MutationGuard:
+    """Shows which of some tensors have been written to.
+
+    torch counts the writes to a tensor, but not those through `.data`. So a few bytes from all over
+    each are kept too. A thorough guard has each parameter's checksum, which also forgives a write
+    that changes nothing, such as DDP's first broadcast.
+    """
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool = False) -> None:
+        self.counts_writes = True
+        self._tensors = tensors
+        self._writes = {name: write_count(tensor) for name, tensor in tensors.items()}
+        self._checksums: dict[str, tuple[torch.Tensor, int]] = {}
+        self._picks: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
+        for name, tensor in tensors.items():
+            for block in map(memory_of, plain_parts(tensor)):
+                # An odd step meets the low bytes of numbers as well as the high ones.
+                pick = block[:: block.numel() // _SAMPLED_BYTES | 1]
+                self._picks.setdefault(block.device, []).append((name, pick))
+                if thorough and type(tensor) is nn.Parameter:
+                    self._checksums[name] = block, block_checksum(block)
+        self._samples = self._sample()
+        self._changed: str | None = None
+
+    def changed(self) -> str | None:
+        """The name of a tensor that has changed. Once there is one, it stays."""
+        if name := self._changed or next(self.all_changed(), None):
+            self._changed = name
+        return name
+
+    def all_changed(self) -> Iterator[str]:
+        for name, tensor in self._tensors.items():
+            if name in self._checksums:
+                block, before = self._checksums[name]
+                if block_checksum(block) != before:
+                    yield name
+            elif self.counts_writes and write_count(tensor) != self._writes[name]:
+                yield name
+        for device, now in self._sample().items():
+            if not torch.equal(now, self._samples[device]):
+                names, picks = zip(*self._picks[device], strict=True)
+                differences = (now != self._samples[device]).cpu().split([*map(len, picks)])
+                yield from (n for n, each in zip(names, differences, strict=True) if each.any())
+
+    def _sample(self) -> dict[torch.device, torch.Tensor]:
+        return {on: torch.cat([pick for _, pick in picks]) for on, picks in self._picks.items()}
+
+
+def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The plain tensors with its values on this rank: itself, its shard, or a subclass's own."""
+    if is_dtensor(tensor):
+        yield from plain_parts(local_of(tensor))
+    elif not is_tensor(tensor):
+        for _, leaf in leaves(flatten(tensor)):
+            if isinstance(leaf, torch.Tensor):
+                yield from plain_parts(leaf)
+    elif has_plain_memory(tensor):
+        yield tensor
