@@ -49,7 +49,9 @@ class Server(OnHost):
             "quorum_tick_ms": 10,
             "heartbeat_timeout_ms": 1000,
         }
-        self._lighthouse = LighthouseServer("[::]:0", MIN_NODES, **times if tuned else {})
+        # As in torchft's README. At this class's own 100 ms, one replica is always left behind.
+        usual = {"join_timeout_ms": 10_000}
+        self._lighthouse = LighthouseServer("[::]:0", MIN_NODES, **times if tuned else usual)
         return self._lighthouse.address().rpartition(":")[2]
 
 
