@@ -39,6 +39,8 @@ class Vote(NamedTuple):
     behind: int = False
     #: This is the round's first commit, or the last that a failed round had made.
     urgent: int = False
+    #: It is writing a checkpoint. Before a step: from the live weights, so all must wait.
+    writing: int = False
 
 
 class KeepPlan(NamedTuple):

@@ -66,6 +66,10 @@ class RankInventory(NamedTuple):
     folder: str | None = None
     checkpoints: Sequence[Checkpoint] = ()
     damaged: Sequence[str] = ()
+    #: From rank 0: why it cannot list or read them now, if it cannot.
+    storage_error: str = ""
+    #: The job has gone on without it, as far as it has heard.
+    behind: bool = False
 
     @classmethod
     def load(cls, fields: Any) -> Self:

@@ -56,6 +56,12 @@ class WaitForHolders(NamedTuple):
     commits: int
 
 
+class WaitForStorage(NamedTuple):
+    """Only a checkpoint can have the job's state. Try the storage, and make the plan again."""
+
+    reason: str
+
+
 class StandAside(NamedTuple):
     """These ranks leave their places to nodes that have the state, and the others join again."""
 
@@ -69,7 +75,7 @@ class Fail(NamedTuple):
     reason: str
 
 
-Plan = Restore | LoadCheckpoint | WaitForHolders | StandAside | Fail
+Plan = Restore | LoadCheckpoint | WaitForHolders | WaitForStorage | StandAside | Fail
 
 
 def plan_recovery(ranks: Sequence[RankInventory], progress: RecoveryProgress) -> Plan:
@@ -93,6 +99,9 @@ def plan_recovery(ranks: Sequence[RankInventory], progress: RecoveryProgress) ->
     for rank in incomplete.values():
         if plan := _wait(rank, ranks, progress):
             return plan
+    in_memory = source is not None and ranks[source].token and not ranks[source].behind
+    if ranks[0].storage_error and not in_memory:
+        return WaitForStorage(ranks[0].storage_error)
     if saved > max(commits, 0) and readable[-1].name != ranks[0].loaded:
         return LoadCheckpoint(readable[-1].name, max(newest, progress.given_up))
     if commits <= 0 and ranks[0].checkpoints and not readable:
@@ -153,8 +162,10 @@ def _warnings(
     ranks: Sequence[RankInventory],
     recorded: CommitId | None,
 ) -> list[str]:
-    """Each way in which going on from `commits` is a step back."""
+    """Each way in which going on from `commits` is, or may be, a step back."""
     found = []
+    if error := ranks[0].storage_error:
+        found.append(f"going on from memory, with no look at the checkpoints: {error}")
     if newest > commits:
         to = f"{'the checkpoint of ' * loaded}commit {commits}"
         found.append(f"{_shard_lost(newest)}, so all of the state goes back to {to}")

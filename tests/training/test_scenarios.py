@@ -52,6 +52,7 @@ FIELDS = {
     "checkpoints": ("checkpoints", each(lambda name: Checkpoint(int(name[1:]), 0, name))),
     "damaged": ("damaged", each(str)),
     "loaded": ("loaded", str),
+    "storage_error": ("storage_error", str),
     "recorded": ("recorded", commit_id),
     "holders": ("holders", each(lambda text: Holder(int(text.rstrip("!")), "!" in text))),
 }

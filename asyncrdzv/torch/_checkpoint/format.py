@@ -3,29 +3,31 @@
 Importing `torch.distributed.checkpoint` takes about a second, so this module is loaded on demand.
 """
 
-import dataclasses
+import io
 import json
 import math
-import os
 import pickle
+import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
     ChunkStorageMetadata,
     MetadataIndex,
+    StorageMeta,
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
 
 from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._checkpoint import chunks
+from asyncrdzv.torch._checkpoint.chunks import Chunk
+from asyncrdzv.torch._checkpoint.storage import Directory, open_storage
 from asyncrdzv.torch._compat import METADATA_GLOBALS
 from asyncrdzv.torch._snapshot.shards import Part
 from asyncrdzv.torch._state.registry import HEADER
@@ -36,99 +38,81 @@ from asyncrdzv.torch._tensors.tree import leaves
 
 FORMAT = 1
 MANIFEST, _LAYOUT, _RANDOM = "asyncrdzv.json", "layout.pt", "random.json"
-_METADATA, _DATA, _SHARE = ".metadata", "__0_0.distcp", "share.json"
+_METADATA, _DATA, _CHECKSUMS = ".metadata", "__0_0.distcp", "checksums.json"
+#: A share's data, the note that describes it, and an empty file that says that both are there.
+_SHARE_FILES = ".distcp", ".json", ".done"
+#: Earlier releases have left `share.json` and `.tmp` files behind.
+_OWN_FILE = re.compile(
+    r"(asyncrdzv|random|checksums|share)\.json(\.tmp)?|layout\.pt|\.metadata(\.tmp)?"
+    r"|__\w+\.(distcp|json|done)|\.writer-\w+"
+)
 _PUBLIC = ("version", "commits", "objects")
-_PIECE_BYTES = 2**22
+
+
+class DataFile(NamedTuple):
+    """A file of chunks that has been written."""
+
+    name: str
+    #: Its entry in the manifest.
+    entry: dict[str, int]
+    chunks: list[Chunk]
+    finite: bool
 
 
 def write(
-    folder: Path,
+    folder: Directory | Path,
     packed: Packed,
     streams: Sequence[Any],
     facts: dict[str, Any],
-    shares: Sequence[Path] = (),
+    shares: Sequence[DataFile] = (),
+    check: Callable[[Collection[str]], None] = lambda files: None,
 ) -> None:
-    """Fill the empty `folder`, and flush each file. It takes the files of the ranks' `shares`."""
-    tree, _ = _for_torch(packed)
-    # These are the steps of `dcp.save`, which would warn at each call that it has no group.
-    planner, writer = (
-        dcp.DefaultSavePlanner(),
-        dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
-    )
-    planner.set_up_planner(tree, writer.storage_meta(), is_coordinator=True)
-    writer.set_up_storage_writer(True)
-    plans, metadata = planner.create_global_plan(
-        [writer.prepare_local_plan(planner.create_local_plan())]
-    )
-    (plan,) = writer.prepare_global_plan(plans)
-    results = writer.write_data(planner.finish_plan(plan), planner).wait()
-    files = _take_shares(folder, packed.layout, shares, metadata, results)
-    writer.finish(metadata, [results])
-
-    _write_file(folder / _LAYOUT, packed.layout.dump())
-    _write_file(folder / _RANDOM, json.dumps(streams).encode())
-    files |= {each.name: _size_and_crc(each) for each in folder.iterdir() if each.name not in files}
-    finite = _has_finite_weights(packed) and all(_note_in(share)["finite"] for share in shares)
-    manifest = {"format": FORMAT, **facts, "finite": finite, "files": files}
-    _write_file(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
-
-
-def write_share(folder: Path, parts: Mapping[int, Part]) -> None:
-    """Write one rank's shards. `parts_in` shows them once they are all on the disk."""
-    pieces = {
-        MetadataIndex(key, box.offsets): part.shard(key)
-        for part in parts.values()
-        for key, (box, _) in part.index.items()
-        if box.volume
-    }
+    """Add all other files to the `shares` in `folder`. The manifest comes last, after `check`."""
+    folder, planner = _opened(folder), dcp.DefaultSavePlanner()
+    planner.set_up_planner(_for_torch(packed)[0], None, is_coordinator=True)  # This flattens it.
     items = [
-        WriteItem(
-            index,
-            WriteItemType.SHARD,
-            tensor_data=TensorWriteData(
-                ChunkStorageMetadata(index.offset or torch.Size(), piece.shape),
-                TensorProperties(piece.dtype),
-                piece.shape,
-            ),
-        )
-        for index, piece in pieces.items()
+        (key, (0,) * value.dim() if isinstance(value, torch.Tensor) else None, value)
+        for key, value in planner.state_dict.items()
     ]
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-    writer.set_up_storage_writer(True)
-    (plan,) = writer.prepare_global_plan([dcp.SavePlan(items)])
-    results = writer.write_data(plan, _Pieces(pieces)).wait()
-    writer.finish(
-        dcp.Metadata({}, {index: each.shape for index, each in pieces.items()}), [results]
-    )
-    finite = all(map(is_finite, pieces.values()))
-    note = {"parts": [*parts], "file": _size_and_crc(folder / _DATA), "finite": finite}
-    _write_file(folder / f"{_SHARE}.tmp", json.dumps(note).encode())
-    (folder / f"{_SHARE}.tmp").rename(folder / _SHARE)
+    own = DataFile(_DATA, *chunks.write(folder, _DATA, items), _has_finite_weights(packed))
+    data = [own, *shares]
+    small: dict[str, bytes | bytearray] = {
+        _METADATA: pickle.dumps(_metadata(planner, packed.layout, data)),
+        _LAYOUT: packed.layout.dump(),
+        _RANDOM: _json(streams),
+        _CHECKSUMS: _json({each.name: {c.start: c.crc32 for c in each.chunks} for each in data}),
+    }
+    files = {name: folder.write(name, [content]) for name, content in small.items()}
+    files |= {each.name: each.entry for each in data}
+    check(files)
+    finite = all(each.finite for each in data)
+    manifest = {"format": FORMAT, **facts, "finite": finite, "files": files}
+    folder.write(MANIFEST, [json.dumps(manifest, indent=1).encode()])
 
 
-def parts_in(share: Path) -> set[int]:
-    try:
-        return set(_note_in(share)["parts"])
-    except FileNotFoundError:
-        return set()
+def write_share(folder: Directory, stem: str, part: Part) -> None:
+    """Write one part of the shards. `whole_shares` shows it once all of it is there."""
+    items = [(k, box.offsets, part.shard(k)) for k, (box, _) in part.index.items() if box.volume]
+    data, note, mark = (stem + suffix for suffix in _SHARE_FILES)
+    finite = all(is_finite(shard) for _, _, shard in items)
+    folder.write(note, [_json([*chunks.write(folder, data, items), finite])])
+    folder.write(mark, [])
 
 
-def read_tensors(folder: Path, targets: Targets) -> None:
-    """Fill regions of tensors, such as this rank's shards, from a checkpoint that is whole."""
-    metadata, items = _read_metadata(folder), []
-    for key, (box, _) in targets.items():
-        if box.volume:
-            chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
-            items += create_read_items_for_chunk_list(
-                key, metadata.state_dict_metadata[key], [chunk]
-            )
-    reader = dcp.FileSystemReader(folder)
-    reader.set_up_storage_reader(metadata, True)
-    reader.read_data(dcp.LoadPlan(items), _Regions(targets)).wait()
+def whole_shares(names: Iterable[str]) -> list[str]:
+    """The stems of the shares among a folder's files. No share is opened before it is whole."""
+    names = set(names)
+    stems = {name.rpartition(".")[0] for name in names}
+    return sorted(stem for stem in stems if all(stem + end in names for end in _SHARE_FILES))
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+def read_share(folder: Directory, stem: str) -> DataFile:
+    entry, rows, finite = json.loads(folder.read(stem + _SHARE_FILES[1]))
+    return DataFile(stem + _SHARE_FILES[0], entry, [Chunk(*row) for row in rows], finite)
+
+
+def read_manifest(folder: Directory) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads(folder.read(MANIFEST))
     if manifest["format"] > FORMAT:
         raise ConfigError(
             f"the checkpoint {folder} has format {manifest['format']}, and this asyncrdzv reads "
@@ -137,13 +121,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read(folder: Path) -> tuple[Packed, list[Any]]:
-    """The state in new memory, and each rank's random numbers. Damage raises any kind of error."""
-    files = read_manifest(folder)["files"]
-    for name in {_LAYOUT, _RANDOM, _METADATA, *files}:
-        if _size_and_crc(folder / Path(name).name) != files[name]:
-            raise ValueError(f"{name} is not as it was written")
-    layout = Layout.load((folder / _LAYOUT).read_bytes())
+def read(folder: Directory | Path) -> tuple[Packed, list[Any]]:
+    """All but the shards, in new memory, and each rank's random numbers. Damage raises."""
+    reader = _Reader(_opened(folder))
+    layout = Layout.load(reader.checked(_LAYOUT))
     packed = Packed(layout, [torch.empty(n, dtype=torch.uint8, device="cpu") for n in layout.sizes])
     _, tensors = _for_torch(packed)
     # An expanded tensor cannot be written to, so it is read aside.
@@ -153,73 +134,86 @@ def read(folder: Path) -> tuple[Packed, list[Any]]:
         else each
         for name, each in tensors.items()
     }
-    read_tensors(folder, {name: (box_of(each), each) for name, each in targets.items()})
+    reader.fill({name: (box_of(each), each) for name, each in targets.items()}, all_of=_DATA)
     for name, tensor in tensors.items():
         if targets[name] is not tensor:
             once = tuple(slice(None if stride else 1) for stride in tensor.stride())
             tensor[once] = targets[name][once]
-    return packed, json.loads((folder / _RANDOM).read_bytes())
+    return packed, json.loads(reader.checked(_RANDOM))
+
+
+def read_tensors(folder: Directory | Path, targets: Targets) -> None:
+    """Fill regions of tensors, such as this rank's shards. Only what is read is checked."""
+    _Reader(_opened(folder)).fill(targets)
 
 
 def is_own_file(name: str) -> bool:
-    """Whether `write` makes a file of this name, if only for a moment."""
-    fixed = MANIFEST, _LAYOUT, _RANDOM, _METADATA, _SHARE
-    return name.removesuffix(".tmp") in fixed or (
-        name.startswith("__") and name.endswith(".distcp")
-    )
+    """Whether a writer makes a file of this name, if only for a moment."""
+    return bool(_OWN_FILE.fullmatch(name))
 
 
-class _Pieces(dcp.DefaultSavePlanner):
-    """Hands torch's writer the shards that it asks for."""
+class _Reader:
+    """Reads parts of one checkpoint, and raises if any differs from what was written."""
 
-    def __init__(self, pieces: Mapping[MetadataIndex, torch.Tensor]) -> None:
-        super().__init__()
-        self._pieces = pieces
+    def __init__(self, folder: Directory) -> None:
+        self._folder, self._files = folder, read_manifest(folder)["files"]
 
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        return self._pieces[write_item.index]
+    def checked(self, name: str) -> bytes:
+        return b"".join(self._pieces(name))
+
+    def fill(self, targets: Targets, all_of: str = "") -> None:
+        """The file `all_of` is also checked where it has no tensors, for torch's own tools."""
+        metadata = _MetadataUnpickler(io.BytesIO(self.checked(_METADATA))).load()
+        crcs = json.loads(self.checked(_CHECKSUMS)) if _CHECKSUMS in self._files else None
+        files = chunks.plan_reads(metadata, targets)
+        for place in metadata.storage_data.values():
+            if place.relative_path == all_of:
+                files[all_of].setdefault((place.offset, place.length), [])
+        for name, reads in files.items():
+            if crcs is None:  # An earlier release has checksums only of whole files.
+                sum(1 for _ in self._pieces(name))
+            chunks.read(self._folder, name, reads, crcs and crcs[name], targets)
+
+    def _pieces(self, name: str) -> Iterable[bytes]:
+        entry, size, crc = self._files[name], 0, 0
+        for piece in self._folder.pieces(name, 0, entry["bytes"]):
+            size, crc = size + len(piece), zlib.crc32(piece, crc)
+            yield piece
+        if (size, crc) != (entry["bytes"], entry["crc32"]):
+            raise ValueError(f"{name} is not as it was written")
 
 
-class _Regions(dcp.DefaultLoadPlanner):
-    """Shows torch's reader where in the targets each piece goes."""
-
-    def __init__(self, targets: Targets) -> None:
-        super().__init__()
-        self._targets = targets
-
-    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
-        return self._targets[index.fqn][1]
+def _opened(folder: Directory | Path) -> Directory:
+    return folder if isinstance(folder, Directory) else Directory(open_storage(folder, math.inf))
 
 
-def _take_shares(
-    folder: Path, layout: Layout, shares: Sequence[Path], metadata: Any, results: list[WriteResult]
-) -> dict[str, Any]:
-    """Move the ranks' files here, and add their shards to torch's records. Gives their CRCs."""
+def _json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _metadata(planner: Any, layout: Layout, files: Sequence[DataFile]) -> Any:
+    """torch's record of each value, and of where its chunks are."""
     stubs = [stub for _, leaf in leaves(layout.outline) if (stub := Stub.at(leaf))]
+    forms: Mapping[str, Any] = planner.state_dict | {stub.key: stub for stub in stubs}
+    values: dict[str, Any] = {
+        key: TensorStorageMetadata(TensorProperties(each.dtype), torch.Size(each.shape), [])
+        if isinstance(each, torch.Tensor | Stub)
+        else BytesStorageMetadata()
+        for key, each in forms.items()
+    }
+    places = {}
+    for file in files:
+        for key, offsets, sizes, start, length, _ in file.chunks:
+            if (index := MetadataIndex(key, offsets)) not in places:
+                places[index] = dcp.filesystem._StorageInfo(file.name, start, length)  # noqa: SLF001
+                if offsets is not None:
+                    region = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+                    values[key].chunks.append(region)
     for stub in stubs:
-        whole = TensorStorageMetadata(TensorProperties(stub.dtype), torch.Size(stub.shape), [])
-        metadata.state_dict_metadata[stub.key], metadata.planner_data[stub.key] = whole, stub.path
-    files = {}
-    seen: set[MetadataIndex] = set()
-    for number, share in enumerate(shares, 1):
-        theirs, name = _read_metadata(share), f"__{number}_0.distcp"
-        files[name] = _note_in(share)["file"]
-        (share / _DATA).rename(folder / name)
-        for index in theirs.storage_data.keys() - seen:
-            place = dataclasses.replace(theirs.storage_data[index], relative_path=name)
-            results.append(WriteResult(index, place.length, place))
-            chunk = ChunkStorageMetadata(index.offset, theirs.planner_data[index])
-            metadata.state_dict_metadata[index.fqn].chunks.append(chunk)
-            seen.add(index)
-    for stub in stubs:
-        chunks = metadata.state_dict_metadata[stub.key].chunks
-        if sum(chunk.sizes.numel() for chunk in chunks) != math.prod(stub.shape):
+        if sum(chunk.sizes.numel() for chunk in values[stub.key].chunks) != math.prod(stub.shape):
             raise ValueError(f"the ranks' shards of state.{stub.key} do not add up to it")
-    return files
-
-
-def _note_in(share: Path) -> Any:
-    return json.loads((share / _SHARE).read_bytes())
+    paths = planner.mappings | {stub.key: stub.path for stub in stubs}
+    return dcp.Metadata(values, paths, places, StorageMeta(), "1.0.0")
 
 
 def _has_finite_weights(packed: Packed) -> bool:
@@ -240,11 +234,6 @@ def _has_finite_weights(packed: Packed) -> bool:
         if counts and not is_finite(tensor) and (is_parameter or tensor.isnan().any()):
             return False
     return True
-
-
-def _read_metadata(folder: Path) -> Any:
-    with (folder / _METADATA).open("rb") as file:
-        return _MetadataUnpickler(file).load()
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -304,18 +293,3 @@ def _for_torch(packed: Packed) -> tuple[dict[str, Any], dict[str, torch.Tensor]]
 
     header = {key: value for key, value in layout.outline[HEADER].items() if key in _PUBLIC}
     return convert(layout.outline | {HEADER: header}, ""), tensors
-
-
-def _write_file(path: Path, data: bytes | bytearray) -> None:
-    with path.open("xb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _size_and_crc(path: Path) -> dict[str, int]:
-    size = crc = 0
-    with path.open("rb") as file:
-        while piece := file.read(_PIECE_BYTES):
-            size, crc = size + len(piece), zlib.crc32(piece, crc)
-    return {"bytes": size, "crc32": crc}

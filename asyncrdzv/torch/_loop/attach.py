@@ -12,6 +12,7 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._loop.context import RunContext
+from asyncrdzv.torch._loop.loading import read_shards
 from asyncrdzv.torch._snapshot.transfer import Send, transfer
 from asyncrdzv.torch._state import details, loader, placement
 from asyncrdzv.torch._state.comparison import check_load, sums_of
@@ -91,7 +92,7 @@ class Attachments:
         commit, writer = self._context.store.inventory().shard_commit, self._context.writer
         checkpoint = self._shards.sets[commit].checkpoint if commit else ""
         if targets and checkpoint and writer:
-            writer.folder.read_shards(checkpoint, targets_of(targets))
+            read_shards(checkpoint, targets_of(targets), self._group, self._context)
         elif targets and commit:
             self._shards.fill(commit, targets, self._group)
         self._load(tree, saved, packed.layout, f"commit {self._registry.commits}")

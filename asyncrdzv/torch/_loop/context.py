@@ -49,3 +49,5 @@ class RunContext:
     stopped_at: int | None = None
     #: Until when the ranks wait for the holders of missing shards, once they have begun to.
     holders_due: Deadline | None = None
+    #: Likewise for storage that has the only state, and when to warn of that.
+    storage_due: tuple[Deadline, Deadline] | None = None

@@ -1,13 +1,13 @@
 """The start of a round: all ranks come to hold the state that `plan_recovery` chooses."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._runtime import bridge, log
 from asyncrdzv._runtime.time import Deadline
-from asyncrdzv._training.inventory import CommitId, RankInventory
+from asyncrdzv._training.inventory import Checkpoint, CommitId, RankInventory
 from asyncrdzv._training.lifecycle import RoundEnd
 from asyncrdzv._training.recovery import (
     Fail,
@@ -17,6 +17,7 @@ from asyncrdzv._training.recovery import (
     Restore,
     StandAside,
     WaitForHolders,
+    WaitForStorage,
     plan_recovery,
 )
 from asyncrdzv._training.replicas import Checking
@@ -24,6 +25,7 @@ from asyncrdzv.errors import ConfigError, StateLostError, StateMismatchError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import Known, block_checksum, checksum
 from asyncrdzv.torch._loop.context import RunContext
+from asyncrdzv.torch._loop.loading import together, wait_for_storage
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._snapshot.shards import ShardSet
 from asyncrdzv.torch._snapshot.transfer import Send, transfer
@@ -33,6 +35,8 @@ from asyncrdzv.torch._state.registry import HEADER
 from asyncrdzv.torch._tensors.packing import Layout, Packed
 
 _LOOK_SECONDS = 0.5
+#: How long ranks that may well have the state wait for an answer from the storage.
+_STORAGE_SECONDS = 1.0
 
 
 class NotRestored(NamedTuple):
@@ -55,6 +59,9 @@ class Recovery:
         self._folder = context.writer.folder if context.writer else None
         #: On rank 0: the checkpoint that it has read, and each rank's random numbers in it.
         self._loaded: tuple[str, list[Any]] = "", []
+        #: On rank 0: the checkpoints once it has listed them, or else why it cannot use them.
+        self._listed: list[Checkpoint] | None = None
+        self._storage_error = ""
 
     def run(self) -> NotRestored | bool:
         """If the ranks are ready to train, it returns whether all of them vote before a step."""
@@ -80,6 +87,8 @@ class Recovery:
                     if holders is None:
                         return NotRestored()
                     progress = progress._replace(holders=holders)
+                case WaitForStorage(reason):
+                    refusal, ranks = self._wait_for_storage(reason), self._gather_inventories()
                 case StandAside(leavers, nobody_has_state):
                     if nobody_has_state:
                         context.progress.note_empty(self._round)
@@ -90,19 +99,23 @@ class Recovery:
         return refusal
 
     def _gather_inventories(self) -> list[RankInventory]:
-        context, folder = self._context, self._folder
-        own = self._store.inventory()._replace(
+        context, folder, store = self._context, self._folder, self._store
+        record = context.progress.last
+        own = store.inventory()._replace(
+            behind=bool(record and record.token > store.token and record.commits > store.commits),
             loaded=self._loaded[0],
             saw_training=context.progress.saw_training(),
             failures=context.retries.counts,
             checking=context.replicas.wanted,
         )
         if folder:
-            own = own._replace(folder=str(folder.path), damaged=sorted(folder.damaged))
-            try:
-                own = own._replace(checkpoints=[] if self._round.rank else folder.checkpoints())
-            except OSError as error:
-                log.warning("cannot look for checkpoints: %s", error)
+            if self._listed is None and not (self._round.rank or self._storage_error):
+                try:
+                    self._listed = folder.look(min(_STORAGE_SECONDS, folder.patience))
+                except OSError as error:
+                    self._storage_error = error.strerror or str(error)
+            own = own._replace(folder=folder.path, damaged=sorted(folder.damaged))
+            own = own._replace(checkpoints=self._listed or [], storage_error=self._storage_error)
         ranks = [RankInventory.load(each) for each in self._group.gather(own)]
         if folder:
             folder.damaged.update(name for each in ranks for name in each.damaged)
@@ -114,14 +127,17 @@ class Recovery:
         if not any(paths) or (all(paths) and all(tokens)):
             return None
         folder, me, marker = self._folder, self._round.rank, tokens.index(max(tokens))
+        seconds = folder.patience / 2 if folder else 0
+        seconds = min(seconds, _STORAGE_SECONDS) if any(tokens) else seconds
         if me == marker and folder:
-            with folder.probe() as probe:
+            with folder.probe(seconds) as probe:
                 self._group.gather(probe)
                 seen = self._group.gather(True)
         else:
             probe = self._group.gather(None)[marker]
             same = bool(folder) == bool(paths[marker])
-            seen = self._group.gather(same and not (folder and probe and not folder.has(probe)))
+            lacks = bool(folder and probe and folder.lacks(probe, seconds))
+            seen = self._group.gather(same and not lacks)
         if all(seen):
             return None
         if seen[me] and any(tokens):  # Before anybody has trained there is no telling who is right.
@@ -137,25 +153,51 @@ class Recovery:
 
     def _load_checkpoint(self, name: str) -> NotRestored | None:
         """Make a checkpoint rank 0's snapshot. One of another model is refused on all ranks."""
-        store, failure = self._store, None
-        try:
-            if self._folder and self._round.rank == 0 and (loaded := self._folder.read(name)):
-                packed, streams = loaded
-                saved = sums_of({k: v for k, v in packed.tree().items() if k != HEADER})
-                with store.loading(packed.layout, dict(enumerate(packed.blocks)), own=False):
-                    del loaded, packed
-                source = f"the checkpoint {name}"
-                check_load(saved, store.live_sums(), self._registry.values, source, may_grow=True)
-                store.keep()
-                self._loaded = name, streams
-                self._note_shards(name)
-        except ConfigError as error:
-            failure = error
+        failure = None
+        with together(self._group, self._context) as pulse:
+            try:
+                if self._round.rank == 0:
+                    self._read_checkpoint(name, pulse)
+            except ConfigError as error:
+                failure = error
         text, mismatch = self._group.gather(
             [str(failure or ""), type(failure) is StateMismatchError]
         )[0]
         kind = StateMismatchError if mismatch else ConfigError
         return _refused(failure or kind(text)) if text else None
+
+    def _read_checkpoint(self, name: str, pulse: Callable[[], None]) -> None:
+        assert self._folder
+        store, listed, self._listed = self._store, self._listed, None
+        try:
+            if not (loaded := self._folder.read(name, pulse)):
+                return
+        except OSError as error:
+            self._storage_error = error.strerror or str(error)
+            return
+        packed, streams = loaded
+        saved = sums_of({k: v for k, v in packed.tree().items() if k != HEADER})
+        pulse()
+        with store.loading(packed.layout, dict(enumerate(packed.blocks)), own=False):
+            del loaded, packed
+        pulse()
+        source = f"the checkpoint {name}"
+        check_load(saved, store.live_sums(), self._registry.values, source, may_grow=True)
+        pulse()
+        store.keep()
+        self._loaded, self._listed = (name, streams), listed
+        self._note_shards(name)
+
+    def _wait_for_storage(self, reason: str) -> NotRestored | None:
+        context, round = self._context, self._round
+        failure = "" if round.rank else wait_for_storage(context, reason)
+        self._storage_error, preempted = "", context.preemption.requested
+        answers = self._group.gather(None if preempted or round.state != "current" else failure)
+        if preempted:
+            raise Preempted
+        if answers[0]:
+            return _refused(StateLostError(answers[0]))
+        return NotRestored() if None in answers else None
 
     def _look_for_holders(self, commits: int, *, again: bool) -> list[Holder] | None:
         """The live nodes outside the round, until `join_timeout`. `None` if it has changed."""
@@ -209,7 +251,7 @@ class Recovery:
         for warning in plan.warnings:
             log.warning("%s: %s", self._round.job, warning)
         log.info("training from commit %d, with the state of rank %d", plan.commits, plan.source)
-        context.holders_due = None
+        context.holders_due = context.storage_due = None
         return None
 
     def _make_equal(self, plan: Restore, sums: Sums | None, known: Known) -> NotRestored | None:

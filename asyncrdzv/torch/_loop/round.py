@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from asyncrdzv._protocol.steering import LastCheckpoint
 from asyncrdzv._rendezvous import BlockingMembership, handle_of
 from asyncrdzv._rendezvous.linger import wait_for_the_others
 from asyncrdzv._rendezvous.progress import turn_away
@@ -24,12 +26,14 @@ from asyncrdzv.torch._c10d.group import find_route, hold_until_the_next_group, o
 from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._loop.attach import Attachments
 from asyncrdzv.torch._loop.context import RunContext
+from asyncrdzv.torch._loop.loading import DamagedShards, together
 from asyncrdzv.torch._loop.pitfalls import WeightWatch
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._loop.restore import NotRestored, Recovery
 from asyncrdzv.torch._snapshot.background import BackgroundGroup
 
 _BUG_SECONDS = 1.0
+_PULSE_SECONDS = 0.1
 #: How long a preempted rank waits for the others to get out of their last collective.
 _HURRY_SECONDS = 2.0
 _UPGRADE = (
@@ -89,7 +93,10 @@ class TrainingRound:
 
     @hang_detector.scope("own work")
     def attach(self, objects: Mapping[str, Any]) -> None:
-        self._attachments.attach(objects)
+        try:
+            self._attachments.attach(objects)
+        except DamagedShards:
+            raise _Unwind(RoundEnd.REGROUP) from None
 
     @hang_detector.scope("own work")
     def commit(self) -> None:
@@ -109,8 +116,11 @@ class TrainingRound:
             connected=self._background.is_connected,
             behind=store.is_behind,
             urgent=context.registry.commits + 1 in self._urgent,
+            writing=bool(writer and writer.busy),
         )
         votes = group.vote(own._replace(draws=draws, **digests._asdict()))
+        if writer and group.rank == 0:
+            writer.note_vote(bool(own.writing), any(vote.writing for vote in votes[1:]))
         if (keeping := plan_keeping(votes)).connect:
             self._background.connect()
         store.publish(keeping, self._background)
@@ -140,6 +150,11 @@ class TrainingRound:
     def report(self, values: Mapping[str, Any]) -> None:
         self._context.steering.report(values)
 
+    def note_own_checkpoint(self, *, saved: bool) -> None:
+        progress = self._context.progress
+        last = LastCheckpoint(time.time() if saved else progress.checkpoint().time, not saved)
+        progress.checkpoint = lambda: last
+
     def _in_a_group(
         self, train: Callable[[], Any], grace: Callable[[], float], stack: contextlib.ExitStack
     ) -> tuple[RoundEnd, Exception | None]:
@@ -162,6 +177,8 @@ class TrainingRound:
         if isinstance(restored, NotRestored):
             self._leave_together()
             return restored
+        if context.writer:
+            context.writer.begin_round(round.run_lease)
         self._attachments = Attachments(self._membership, self._group, context)
         self._urgent.add(context.store.commits + 1)
         stack.callback(self._background.close)
@@ -254,8 +271,10 @@ class TrainingRound:
             )
             if context.writer:
                 self._save_together()
-                context.writer.wait()
-                self._group.meet(None) if self._group.has_gloo else self._group.table()
+                with together(self._group, context) as pulse:
+                    while context.writer.busy:
+                        context.writer.wait(_PULSE_SECONDS)
+                        pulse()
 
     def _on_own_error(self, error: Exception) -> RoundEnd | None:
         """How an error out of `train` ends the round. `None` if a broken round may be its cause."""
@@ -291,8 +310,10 @@ class TrainingRound:
         if writer:
             self._save_together() if can_talk else writer.start(self._context.store.pin())
             writer.wait()
-        if writer or can_talk:
-            self._meet_at_the_end()
+        have_met = (writer or can_talk) and self._meet_at_the_end()
+        if writer and have_met and self._group.rank == 0:
+            writer.settle()
+            writer.wait()
         return True
 
     def _meet_at_the_end(self) -> bool:

@@ -43,6 +43,8 @@ _ETCD_PAUSE = 1.0
 _LAST_ROUND_SECONDS = 10.0
 #: How long a preempted rank otherwise waits for a process group.
 _HURRY_SECONDS = 2.0
+#: How long a node waits for the storage to answer, if it can do without.
+_STORAGE_SECONDS = 5.0
 
 
 def run_elastic(
@@ -75,7 +77,8 @@ def run_elastic(
         timeout: For each collective, and so the longest that a hung peer can hold this rank.
         backend: By default gloo, with NCCL beside it if `state` has CUDA tensors.
         linger: For this long after the end, a node that arrives does not start training again.
-        checkpoint_dir: A folder that all nodes share, in which the state outlasts them.
+        checkpoint_dir: A folder that all nodes share, or a URL of fsspec such as
+            `"s3://bucket/run"`. The state outlasts the nodes there.
         checkpoint_interval: The time between checkpoints. With `None`, one is written only when
             training ends or stops.
         copy_weights: With `False`, parameters and optimizer state are never copied. Then each
@@ -134,9 +137,12 @@ def run_elastic(
     if checkpoint_dir is not None:
         from asyncrdzv.torch._checkpoint.folder import CheckpointFolder  # A slow import.
 
-        writer = CheckpointWriter(CheckpointFolder(checkpoint_dir, rendezvous.run_id), interval)
+        folder = CheckpointFolder(checkpoint_dir, rendezvous.run_id, limit.total_seconds() / 2)
+        writer = CheckpointWriter(folder, interval)
     config = RunConfig(backend, limit, hang_seconds, node.config.join_timeout, linger, on_stop)
     progress = JobProgress(node.job, train_can_resume=on_stop is not None)
+    if writer:
+        progress.checkpoint = writer.last
     steering = Steering(node, registry, writer, on_checkpoint, assignable, limit.total_seconds())
     replicas = ReplicaChecker(node, registry, store, enabled=check_replicas)
     holders = ShardHolders(node, progress)
@@ -185,7 +191,11 @@ class Run:
 
     def _get_ready(self) -> None:
         """Do a newcomer's slow work while the others still train, and not while they wait."""
-        if record := self._context.progress.last:
+        record, writer = self._context.progress.last, self._context.writer
+        if writer:
+            with self._context.preemption.interruptible():
+                writer.folder.check(bear_outage_after=_STORAGE_SECONDS if record else None)
+        if record:
             _compat.import_dynamo()
             _compat.clear_dtensor_caches()  # The first calls of these two make imports as well.
             RandomState.capture()
@@ -332,7 +342,9 @@ class Run:
 
     def _has_checkpoint(self) -> bool:
         with contextlib.suppress(OSError):
-            return bool(self._context.writer and self._context.writer.folder.sound())
+            if writer := self._context.writer:
+                listed = writer.folder.look(_STORAGE_SECONDS)
+                return any(each.name not in writer.folder.damaged for each in listed)
         return False
 
     def _lost(self) -> StateLostError:

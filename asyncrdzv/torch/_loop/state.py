@@ -192,6 +192,12 @@ class ElasticState(Facade[StateHandle]):
         return f"<ElasticState of {names} at commit {self.commits}>"
 
 
+def note_own_checkpoint(state: ElasticState, *, saved: bool) -> None:
+    """Have `status` show that a trainer has just saved a checkpoint, or has failed to."""
+    if round := handle_of(state).round:
+        round.note_own_checkpoint(saved=saved)
+
+
 def _check_kind(name: str, value: object) -> None:
     if isinstance(value, DistributedDataParallel):
         raise ConfigError(

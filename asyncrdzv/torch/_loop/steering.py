@@ -17,6 +17,7 @@ from asyncrdzv._runtime.time import Deadline
 from asyncrdzv._training.requests import RequestPlan, plan_requests
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives
+from asyncrdzv.torch._checkpoint.calls import NotSavedError
 from asyncrdzv.torch._checkpoint.writer import CheckpointWriter
 from asyncrdzv.torch._state.details import has_state
 from asyncrdzv.torch._state.registry import StateRegistry
@@ -24,7 +25,7 @@ from asyncrdzv.torch._tensors.tree import leaves
 
 #: How long the end of training waits for etcd to take the last reports, and the last answers.
 _FLUSH_SECONDS = 2.0
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS = 0.2
 _NO_REQUESTS = RequestPlan({}, None, [], [])
 
 
@@ -192,6 +193,8 @@ class Steering:
         assert self._on_checkpoint
         try:
             path = self._on_checkpoint()
+        except NotSavedError as error:
+            return self._answer(dict.fromkeys(ids, Answer("failed", f"saving failed: {error}")))
         except Exception as error:
             text = self._round.job.without_passwords(f"saving raised {error!r}")
             self._answer(dict.fromkeys(ids, Answer("failed", text)))
@@ -201,7 +204,7 @@ class Steering:
             answer = Answer(
                 "done", path if "://" in (path := os.fspath(path)) else os.path.abspath(path)
             )
-        self._answer(dict.fromkeys(ids, answer))
+        return self._answer(dict.fromkeys(ids, answer))
 
     def _answer_once_saved(
         self, commit: int, confirmed: dict[str, Answer], checkpoints: list[str]
@@ -213,6 +216,8 @@ class Steering:
         while not ((path := self._saved(commit)) or patience.passed or self._writer.failure):
             if self._closed.wait(_LOOK_SECONDS):
                 return
+            if self._writer.others_busy:
+                patience = Deadline(self._timeout)
         why = (
             self._writer.failure or "its other ranks have not written their shards; see their logs"
         )
@@ -222,9 +227,7 @@ class Steering:
     def _saved(self, commit: int) -> str:
         """The path of the oldest checkpoint that includes `commit`, or nothing."""
         with contextlib.suppress(OSError):
-            for entry in self._writer.folder.sound() if self._writer else ():
-                if self._writer and entry.commits >= commit:
-                    return str(self._writer.folder.path / entry.name)
+            return self._writer.folder.holding(commit) if self._writer else ""
         return ""
 
     def _answer(self, answers: Mapping[str, Answer]) -> None:

@@ -27,6 +27,7 @@ _RULE = (
 )
 #: Up to this commit, every byte of the parameters is checked in each step.
 _THOROUGH_COMMITS = 2
+_PIN_SECONDS = 0.2
 
 
 class LiveWeights:
@@ -118,6 +119,9 @@ class LiveWeights:
         for pin in self._pins:
             pin.wait()
 
+    def _vote_to_step(self) -> Vote:
+        return Vote(stepping=True, writing=not all(pin.wait(_PIN_SECONDS) for pin in self._pins))
+
     def _step_was_skipped(self) -> bool:
         """What follows a step, such as a moving average's update, may then have happened."""
         return any(now < then for now, then in zip(self._read_scales(), self._scales, strict=False))
@@ -139,12 +143,13 @@ class LiveWeights:
     @hang_detector.scope("own work")
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if not self._stepped and self._round:
-            self.wait_for_pins()
             self.check()
             group, all_vote = self._round
-            if all_vote:
-                group.vote(Vote(stepping=True))
+            if all_vote:  # Again and again, since a checkpoint may take longer than `timeout`.
+                while any(each.writing for each in group.vote(self._vote_to_step())):
+                    pass
             else:  # The others would not come. A step that only this rank takes is a sound one too.
+                self.wait_for_pins()
                 group.check_sound()
             self._collectives = collectives_begun()
         self._stepped.append(optimizer)

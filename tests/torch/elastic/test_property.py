@@ -11,6 +11,7 @@ import pytest
 
 from asyncrdzv import StaleRoundError
 from asyncrdzv.torch import run_elastic
+from tests.torch import failpoints
 from tests.torch.elastic.realistic import EPOCHS, POINTS, SAMPLES, STEPS, Training, assert_same
 from tests.torch.nodes import LONG, die, job
 
@@ -106,10 +107,11 @@ def test_a_rollback_at_the_same_size_repeats_the_step_exactly(start, url):
 
 def die_in_a_write(pipe, url, name, sizes, folder, model=None):
     """Rank 0 stops with a checkpoint half written, after it has written two whole ones."""
-    real, flushes = os.fsync, itertools.count(1)
+    real, third = os.fsync, threading.Event()
+    failpoints.before("write checkpoint", third.set, skip=2)
 
     def fsync(descriptor):
-        if next(flushes) == 2 * 7 + 1:
+        if third.is_set():
             pipe.send("writing")
             threading.Event().wait()
         real(descriptor)

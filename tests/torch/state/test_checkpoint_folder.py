@@ -7,6 +7,8 @@ import os
 import pickle
 import re
 import signal
+import weakref
+import zlib
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from asyncrdzv import ConfigError, StateLostError
 from asyncrdzv._training.inventory import CommitId, RankInventory
 from asyncrdzv._training.recovery import Fail, LoadCheckpoint, RecoveryProgress, plan_recovery
 from asyncrdzv.torch import ElasticState
+from asyncrdzv.torch._checkpoint import chunks
 from asyncrdzv.torch._checkpoint import format as checkpoint_format
 from asyncrdzv.torch._checkpoint.folder import CheckpointFolder
 from asyncrdzv.torch._snapshot.live_weights import MutationGuard
@@ -104,7 +107,7 @@ def die_at_the_nth_change(path, count):
 
         return call
 
-    folder = CheckpointFolder(path, "job")
+    (folder := CheckpointFolder(path, "job")).check()
     for name in "fsync", "rename", "unlink", "rmdir":
         setattr(os, name, counted(getattr(os, name)))
     save(path, 3, folder=folder)
@@ -143,7 +146,9 @@ def flip_a_bit(file):
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, os.unlink, lambda file: os.truncate(file, 1)])
-@pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "layout.pt", "asyncrdzv.json"])
+@pytest.mark.parametrize(
+    "name", ["__0_0.distcp", ".metadata", "layout.pt", "checksums.json", "asyncrdzv.json"]
+)
 def test_a_damaged_checkpoint_is_skipped_and_none_is_an_error(tmp_path, caplog, name, damage):
     save(tmp_path, 1)
     save(tmp_path, 2)
@@ -183,7 +188,8 @@ def test_the_metadata_is_not_unpickled_freely(tmp_path):
     save(tmp_path, 1)
     checkpoint, trap = tmp_path / "commit-0000000001", Trap(tmp_path / "ran")
     (checkpoint / ".metadata").write_bytes(pickle.dumps(trap))
-    fingerprint = {".metadata": checkpoint_format._size_and_crc(checkpoint / ".metadata")}
+    data = (checkpoint / ".metadata").read_bytes()
+    fingerprint = {".metadata": {"bytes": len(data), "crc32": zlib.crc32(data)}}
     change_manifest(checkpoint, lambda manifest: manifest["files"].update(fingerprint))
     with pytest.raises(pickle.UnpicklingError, match=r"names posix\.mkdir"):
         checkpoint_format.read(checkpoint)
@@ -207,17 +213,51 @@ def test_torchs_own_tools_read_it(tmp_path):
     assert torch.equal(everything["model"]["bias"], model.bias)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_view_is_copied_one_small_chunk_at_a_time(tmp_path, monkeypatch):
+    def save_and_count(value, file):
+        if isinstance(value, torch.Tensor):
+            copies[id(value)] = value
+            sizes.append(sum(each.untyped_storage().nbytes() for each in copies.values()))
+        real(value, file)
+
+    real, copies, sizes = torch.save, weakref.WeakValueDictionary(), []
+    monkeypatch.setattr(chunks, "MOST_BYTES", 400)
+    monkeypatch.setattr(torch, "save", save_and_count)
+    flat = torch.rand(2000)
+    views = {"a": flat[:1200].view(1, 4, 300), "b": flat[1000:].view(50, 20).T}
+    write(CheckpointFolder(tmp_path, "job"), ElasticState(**views), 1)
+    assert (max(sizes), sum(sizes)) == (400, 4 * 2200)
+    monkeypatch.undo()
+    dcp_to_torch_save(tmp_path / "commit-0000000001", tmp_path / "all.pt")
+    ours, _ = checkpoint_format.read(tmp_path / "commit-0000000001")
+    for tree in ours.tree(), torch.load(tmp_path / "all.pt"):
+        assert all(torch.equal(tree[name], view) for name, view in views.items())
+
+
+def test_a_full_disk_is_cleared_of_what_a_dead_writer_left(tmp_path, monkeypatch):
+    def flush_unless_full(descriptor):
+        if left.exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (folder := CheckpointFolder(tmp_path, "job")).check()
+    (left := tmp_path / f".partial-{folder._owner}-3-0").mkdir()
+    (left / "__0_0.distcp").touch()
+    monkeypatch.setattr(os, "fsync", flush_unless_full)
+    save(tmp_path, 5, folder=folder)
+    assert listed(tmp_path) == ["5"]
+
+
 def test_a_folder_that_cannot_serve_is_refused(tmp_path):
     (tmp_path / "file").touch()
     for path, message in [
         (tmp_path / "file", "cannot be written"),
         (tmp_path / "file/below", "cannot be written"),
-        ("s3://user:secret@bucket", "not a URL$"),
         ("", "must be the path"),
         (True, "must be the path"),
     ]:
         with pytest.raises(ConfigError, match=message):
-            CheckpointFolder(path, "job")
+            CheckpointFolder(path, "job").check()
 
 
 def test_a_disk_that_is_full_at_the_start_is_only_a_warning(tmp_path, monkeypatch, caplog):
@@ -226,5 +266,6 @@ def test_a_disk_that_is_full_at_the_start_is_only_a_warning(tmp_path, monkeypatc
 
     save(tmp_path, 1)
     monkeypatch.setattr(os, "mkdir", full)
+    CheckpointFolder(tmp_path, "job").check()
     assert newest(tmp_path) == 1
     assert "full disk" in caplog.text
