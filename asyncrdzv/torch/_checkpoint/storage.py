@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
 import socket
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -143,13 +144,8 @@ class Disk(Storage):
         return self._run(lambda _: os.path.exists(self._path(name)))
 
     def make_folder(self, name: str) -> bool:
-        def make(_: Tick) -> None:
-            with contextlib.suppress(FileExistsError):
-                os.makedirs(self.location.text)
-            os.mkdir(self._path(name))
-
         with contextlib.suppress(FileExistsError):
-            self._run(make)
+            self._run(lambda _: self._make_folder(name))
             return True
         return False
 
@@ -175,19 +171,28 @@ class Disk(Storage):
         self._run(flush)
 
     def _prepare(self, probe: str) -> None:
-        self.make_folder(probe)
-        try:
-            self.write(f"{probe}/file")  # Some mounted buckets rename only an empty folder.
-            try:
-                self.rename(probe, f"{probe}-renamed")
-                probe += "-renamed"
-            except OSError as error:
-                if isinstance(error, OutageError) or error.errno in FULL:
-                    raise
-                self.renames = False
-            self.remove(f"{probe}/file")
-        finally:
-            self.remove_folder(probe)
+        def try_all(tick: Tick) -> None:
+            """In one call, which clears up after itself even if it has been given up."""
+            self._make_folder(name := probe)
+            try:  # Some mounted buckets rename only an empty folder.
+                self._write(f"{name}/file", iter(()), 0, tick)
+                try:
+                    os.rename(self._path(name), self._path(f"{probe}-renamed"))
+                    name = f"{probe}-renamed"
+                except OSError as error:
+                    if isinstance(self._explain(error), OutageError) or error.errno in FULL:
+                        raise
+                    self.renames = False
+                self._remove(f"{name}/file")
+            finally:
+                shutil.rmtree(self._path(name), ignore_errors=True)
+
+        self._run(try_all)
+
+    def _make_folder(self, name: str) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(self.location.text)
+        os.mkdir(self._path(name))
 
     def _list(self, folder: str) -> dict[str, int]:
         sizes = dict.fromkeys(os.listdir(self._path(folder)), 0)

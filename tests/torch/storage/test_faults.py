@@ -92,6 +92,7 @@ def fail_while(flag, path, mode):
         raise OSError(errno.ENOTCONN, "the mount has gone")
 
 
+@pytest.mark.slow
 def test_a_start_waits_for_storage_and_never_begins_anew(start, url, tmp_path):
     def train(number, mode, **settings):
         fault = functools.partial(fail_while, tmp_path / "down")
