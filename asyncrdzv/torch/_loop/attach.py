@@ -1,6 +1,8 @@
 """`state.attach`: objects that are made for one round, and may be sharded over its ranks."""
 
 import functools
+import gc
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +10,10 @@ import torch
 from torch.optim import Optimizer
 
 from asyncrdzv._rendezvous import BlockingMembership, handle_of
-from asyncrdzv.errors import ConfigError
+from asyncrdzv.errors import ConfigError, StateLostError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.hangs import hang_detector
+from asyncrdzv.torch._checksum import block_checksum
 from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._loop.loading import read_shards
 from asyncrdzv.torch._snapshot.transfer import Send, transfer
@@ -22,12 +25,32 @@ from asyncrdzv.torch._tensors.packing import Layout, Packed, pack
 from asyncrdzv.torch._tensors.tree import check_loadable, map_leaves
 
 
+def detach_all(context: RunContext) -> None:
+    """Forget the last round's objects, and free them before the next round makes its own.
+
+    A model under FSDP2 is a cycle of references. The collector takes long, so it runs only if an
+    object is still there that has not outlasted a collection before.
+    """
+    registry = context.registry
+    own = {name: each for name, each in registry.attached.items() if name not in registry.announced}
+    parts = details.parts_of(own, torch.nn.Module), details.parts_of(own, Optimizer)
+    old = weakref.WeakValueDictionary[int, object]({id(x): x for xs in parts for _, x in xs})
+    own.clear()
+    registry.attached.clear()
+    if set(old) - set(context.lasting):
+        gc.collect()
+        context.lasting.update(old)
+
+
 class Attachments:
     """Loads the last commit into the objects that `train` attaches in one round."""
 
     def __init__(self, membership: BlockingMembership, group: Collectives, run: RunContext) -> None:
         self._membership, self._group, self._context = membership, group, run
         self._registry, self._shards = run.registry, run.store.shards
+        #: The checksums of the blocks that are live weights, and so within reach of `train`.
+        blocks = run.registry.pending.blocks if run.registry.pending else []
+        self._shared = {b.data_ptr(): block_checksum(b) for b in blocks if run.store.shares(b)}
 
     def attach(self, objects: Mapping[str, Any]) -> None:
         """A collective. An object that no commit has yet takes rank 0's values, but for shards."""
@@ -48,6 +71,7 @@ class Attachments:
             self._take_from_rank_0(pack({name: tree[name] for name in (HEADER, *fresh)}), sharded)
         if saved:
             self._restore(registry.take_pending(saved))
+        self._context.store.note_attached()
         self._context.pitfalls.check_objects(objects, handle_of(self._membership), group)
 
     def _check(self, objects: Mapping[str, Any], tree: Any, sharded: Mapping[str, Any]) -> None:
@@ -81,8 +105,13 @@ class Attachments:
 
     def _restore(self, pending: Packed) -> None:
         objects, packed = self._registry.attached, self._destinations(pending.layout)
-        for target, source in zip(packed.blocks, pending.blocks, strict=True):
-            target.copy_(source)
+        for index, source in enumerate(pending.blocks):
+            if source.data_ptr() in self._shared:
+                packed.blocks[index] = self._unchanged(source)
+                continue
+            if packed.blocks[index].data_ptr() == source.data_ptr():  # It was lent to a trainer.
+                packed.blocks[index] = pending.layout.new_block(index)
+            packed.blocks[index].copy_(source)
         tree, targets = packed.tree(), dict[str, torch.Tensor]()
         saved = tree.pop(HEADER)["attached"]["details"]
         for name in tree:
@@ -99,6 +128,16 @@ class Attachments:
         if commit and not (checkpoint or self._registry.pending):
             self._shards.replicate(commit, self._hosts, self._group)
             self._group.table()
+
+    def _unchanged(self, block: torch.Tensor) -> torch.Tensor:
+        if block_checksum(block) != self._shared[block.data_ptr()]:
+            self._context.store.discard()
+            raise StateLostError(
+                "the weights were changed while training was being set up again, as by a hook "
+                "that loads or initializes them, and there is no copy; do that only once, or leave "
+                "copy_weights True"
+            )
+        return block
 
     def _load(self, tree: dict[str, Any], saved: Any, layout: Layout, source: str) -> None:
         """Load some attached objects, and check that they have got what `tree` has."""

@@ -1,5 +1,6 @@
 """What all the rounds of one `run_elastic` share."""
 
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -44,6 +45,8 @@ class RunContext:
     pitfalls: Pitfalls = field(factory=Pitfalls)
     retries: RetryBudget = field(factory=RetryBudget)
     preemption: PreemptionHandler = field(factory=PreemptionHandler)
+    #: The attached objects, by their `id`, that have proved to outlast their rounds.
+    lasting: weakref.WeakValueDictionary[int, object] = field(factory=weakref.WeakValueDictionary)
     #: The last commits at which the ranks began a checkpoint together, and found too few to stay.
     saved_at: int | None = None
     stopped_at: int | None = None

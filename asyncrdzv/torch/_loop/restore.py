@@ -286,19 +286,24 @@ class Recovery:
         group, me, source = self._group, self._round.rank, plan.source
         data = group.broadcast_bytes(live.layout.dump() if live and me == source else None, source)
         layout = live.layout if live and me == source else Layout.load(data)
-        has: list[Sequence[int]] = [()] * group.world_size
-        if set(stale) & set(plan.up_to_date):
-            own = []
-            if live and live.layout.views_by_path() == layout.views_by_path():
-                own = [block_checksum(block, known) for block in live.blocks]
-            theirs = group.gather(own if me == source else None)[source]
-            has = group.gather([i for i, each in enumerate(own) if each == theirs[i]])
+        own = self._store.frozen_blocks(layout) if me in stale else {}
+        if me in stale and live and live.layout.views_by_path() == layout.views_by_path():
+            own = dict(enumerate(live.blocks))
+        offers = group.gather([[index, block_checksum(own[index], known)] for index in own])
+        has: list[list[int]] = [[]] * group.world_size
+        if any(offers):
+            theirs = live.blocks if live and me == source else []
+            equal = [
+                [i for i, each in offer if theirs and each == block_checksum(theirs[i], known)]
+                for offer in offers
+            ]
+            has = group.gather(equal if me == source else None)[source]
         sets = {rank: set(has[rank]) for rank in stale}
         targets = [tuple(r for r in stale if i not in sets[r]) for i in range(len(layout.sizes))]
         blocks = live.blocks if live else []
         if me not in stale:
             return transfer(group, map(Send, [source] * len(blocks), targets, blocks))
-        same = {index: blocks[index] for index in has[me]}
+        same = {index: own[index] for index in has[me]}
         with self._store.loading(layout, same, own=live is not None) as blocks:
             return transfer(group, map(Send, [source] * len(blocks), targets, blocks))
 

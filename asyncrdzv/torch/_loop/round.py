@@ -24,7 +24,7 @@ from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.failures import classify
 from asyncrdzv.torch._c10d.group import find_route, hold_until_the_next_group, open_group
 from asyncrdzv.torch._c10d.hangs import hang_detector
-from asyncrdzv.torch._loop.attach import Attachments
+from asyncrdzv.torch._loop.attach import Attachments, detach_all
 from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._loop.loading import DamagedShards, together
 from asyncrdzv.torch._loop.pitfalls import WeightWatch
@@ -75,7 +75,7 @@ class TrainingRound:
 
     def run(self, train: Callable[[], Any], grace: Callable[[], float]) -> RoundResult:
         """`grace` gives the seconds for which the start of the group may go on after SIGTERM."""
-        self._context.registry.attached.clear()
+        detach_all(self._context)
         self._context.retries.begin_round(self.hosts)
         _compat.clear_dtensor_caches()
         error: BaseException | None
@@ -89,6 +89,7 @@ class TrainingRound:
             end, error = RoundEnd.FAILED if classify(raised) else own, raised
         if failure := self._context.replicas.failure:
             end, error = RoundEnd.INTERRUPTED, failure
+        self._weights = WeightWatch({})  # An error's traceback may keep this round alive.
         return self._result._replace(end=end, error=error)
 
     @hang_detector.scope("own work")
@@ -146,6 +147,10 @@ class TrainingRound:
             context.stopped_at = store.commits
         if plan.regroup:
             raise _Unwind(plan.end(leaving))
+
+    @hang_detector.scope("own work")
+    def keep_step(self, flag: str) -> None:
+        self._context.store.keep_step(flag)
 
     def report(self, values: Mapping[str, Any]) -> None:
         self._context.steering.report(values)

@@ -41,8 +41,16 @@ class Copier:
         """
         self.offload.wait()
         shared, spare = self._weights.addresses(), self.writable(spare)
-        right = self.frozen.check(self._registry.everything, shared, thorough=thorough)
-        blocks = [s if s.data_ptr() in shared else right.get(span_of(s)) for s in sources]
+        spans = [*map(span_of, sources)]
+        copied = {
+            span
+            for span, s in zip(spans, sources, strict=True)
+            if s.is_contiguous() and span[0] not in shared
+        }
+        right = self.frozen.check(self._registry.everything, copied, thorough=thorough)
+        blocks = [
+            s if at[0] in shared else right.get(at) for at, s in zip(spans, sources, strict=True)
+        ]
         lacking = [index for index, block in enumerate(blocks) if block is None]
         taken = self.pool.take([kind_of(sources[index]) for index in lacking], spare)
         self._pairs = [(new, sources[index]) for index, new in zip(lacking, taken, strict=True)]
@@ -56,8 +64,7 @@ class Copier:
             [(_like(source, block), source) for block, source in pairs if len(block)],
             self._registry.everything,
         )
-        by_span = {span_of(s): b for s, b in zip(sources, blocks, strict=True) if s.is_contiguous()}
-        self.frozen.note(by_span.get)
+        self.frozen.note(dict(zip(map(span_of, sources), blocks, strict=True)))
         self.pool.clear()
 
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
+from attrs import evolve
 from torch import nn
 from torch.optim import Optimizer
 
@@ -17,13 +19,17 @@ from asyncrdzv.torch._compat import collectives_begun
 from asyncrdzv.torch._snapshot.guard import MutationGuard
 from asyncrdzv.torch._state.details import Values, named_parameters, parts_of, renormed_weights
 from asyncrdzv.torch._state.registry import StateRegistry
-from asyncrdzv.torch._tensors.packing import has_plain_memory
-from asyncrdzv.torch._tensors.tree import is_tensor, leaves
+from asyncrdzv.torch._tensors.packing import Packed, has_plain_memory, pack
+from asyncrdzv.torch._tensors.tree import is_tensor, leaves, map_with_paths
 
 _RULE = (
     "With copy_weights=False, follow each optimizer.step() with state.commit(), make no collective "
     "between the two, and change parameters and optimizer state only there. Or leave copy_weights "
     "True."
+)
+_TRAINERS_RULE = (
+    "With copy_weights=False, only the optimizer's step may change the model's parameters, and no "
+    "callback or hook. Keep a moving average in extra_state, or leave copy_weights True."
 )
 #: Up to this commit, every byte of the parameters is checked in each step.
 _THOROUGH_COMMITS = 2
@@ -100,7 +106,7 @@ class LiveWeights:
             self.spoilt = True
             raise ConfigError(
                 f"state.{name} has changed since the commit, and not by an optimizer of the state. "
-                f"{_RULE}"
+                f"{_TRAINERS_RULE if self._registry.announced else _RULE}"
             )
 
     def note_commit(self, commits: int) -> None:
@@ -109,6 +115,10 @@ class LiveWeights:
         self._stepped, self.spoilt = [], False
         if self._round:
             self._watch(tensors, thorough=commits <= _THOROUGH_COMMITS)
+
+    def note_attached(self) -> None:
+        if self._round and self.shared and self._registry.announced:
+            self._watch(self._tensors(), thorough=True)
 
     def pin(self, released: threading.Event) -> MutationGuard:
         """Let no step change the weights until `released` is set."""
@@ -131,12 +141,18 @@ class LiveWeights:
         return [scaler.get_scale() for _, scaler in scalers]
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        return _weights(self._registry.values) if self.shared else {}
+        return _weights(self._objects())
+
+    def _objects(self) -> Values:
+        """What other objects `train` attaches may change in any way, and so is copied."""
+        registry = self._registry
+        announced = {n: each for n, each in registry.attached.items() if n in registry.announced}
+        return registry.values | announced if self.shared else {}
 
     def _watch(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool) -> None:
         self._guard.counts_writes = False
         self._guard, self._scales = MutationGuard(tensors, thorough=thorough), self._read_scales()
-        for each in self._registry.values.values() if self.shared else ():
+        for each in self._objects().values():
             if isinstance(each, Optimizer) and each not in self._hooks:
                 self._hooks[each] = each.register_step_pre_hook(self._before_step)
 
@@ -156,6 +172,23 @@ class LiveWeights:
         # A subclass that calls its parent's `step` comes here twice, which is no second step.
         if self._stepped.count(optimizer) > len(type(optimizer).__mro__) - 2:
             raise ConfigError(f"an optimizer stepped again without a commit. {_RULE}")
+
+
+def with_step(
+    tree: dict[str, Any], old: Packed, registry: StateRegistry, shared: Collection[int]
+) -> Packed:
+    """`tree`, which lies in `old`, with the announced objects' live weights in place of its own."""
+
+    def live_weights(saved: Any, live: Any) -> Any:
+        found = {p: x for p, x in leaves(live) if is_tensor(x) and x.data_ptr() in shared}
+        return map_with_paths(saved, lambda path, leaf: found.get(path, leaf))
+
+    for name in registry.announced:
+        live = (each := registry.attached[name]).state_dict()
+        tree[name] = live if isinstance(each, Optimizer) else live_weights(tree[name], live)
+    packed, kept = pack(tree, old), {*shared, *(block.data_ptr() for block in old.blocks)}
+    blocks = [b if b.data_ptr() in kept else b.to("cpu", copy=True) for b in packed.blocks]
+    return evolve(packed, blocks=blocks)
 
 
 def _weights(values: Values) -> dict[str, torch.Tensor]:

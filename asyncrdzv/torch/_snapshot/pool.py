@@ -97,7 +97,7 @@ def _new(kinds: Sequence[Kind]) -> list[torch.Tensor]:
         slab = _allocate(size, pinned=True).untyped_storage()
         for index, start in offsets.items():
             # A storage of its own, or torch's writer of checkpoints would clone the block.
-            carved[index] = _allocate(0).set_(slab[start : start + pinned[index]])  # type: ignore[call-overload]
+            carved[index] = _allocate(0).set_(slab[start : start + pinned[index]])
     in_order = (carved[index] for index in range(len(pinned)))
     return [next(in_order) if is_pinned and size else _allocate(size) for size, is_pinned in kinds]
 

@@ -16,13 +16,13 @@ from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import Known
 from asyncrdzv.torch._snapshot.background import BackgroundGroup, BackgroundPeers
 from asyncrdzv.torch._snapshot.copier import Copier
-from asyncrdzv.torch._snapshot.frozen import span_of
+from asyncrdzv.torch._snapshot.frozen import frozen_blocks, span_of
 from asyncrdzv.torch._snapshot.guard import MutationGuard
-from asyncrdzv.torch._snapshot.live_weights import LiveWeights
+from asyncrdzv.torch._snapshot.live_weights import LiveWeights, with_step
 from asyncrdzv.torch._snapshot.pool import BufferPool, kind_of, large_blocks
 from asyncrdzv.torch._snapshot.shards import Part, ShardSet, ShardStore, copy_parts
 from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
-from asyncrdzv.torch._state.details import Structure
+from asyncrdzv.torch._state.details import Structure, drop_half_step
 from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._state.registry import HEADER, StateRegistry
 from asyncrdzv.torch._tensors.packing import Layout, Packed
@@ -212,8 +212,7 @@ class SnapshotStore:
     def bytes_to_send(self) -> int:
         """What the prepared commit has for a replica."""
         shards = self._prepared.shards if self._prepared and self.shards.copies else []
-        frozen = self._frozen.spans if shards else ()
-        return sum(shard.nbytes for shard in shards if span_of(shard) not in frozen)
+        return sum(shard.nbytes for shard in shards if span_of(shard) not in self._frozen.by_span)
 
     def publish(self, plan: KeepPlan = _AT_ONCE, background: BackgroundGroup | None = None) -> None:
         """Do with the prepared commit what the vote has decided. With shards, a collective."""
@@ -250,6 +249,31 @@ class SnapshotStore:
                     self.commits,
                 )
 
+    def keep_step(self, flag: str) -> None:
+        """Make the live weights, which have just been stepped, part of the last commit.
+
+        It then has the number of the next, so that a recovery prefers it to the one without them.
+        """
+        assert self._snapshot
+        old, number = self._snapshot, self._registry.commits + 1
+        tree = old.packed.tree()
+        if not tree[flag]:
+            tree[flag], tree[HEADER]["commits"] = True, number
+            self.random = {number: self.random[old.commits]}
+        packed = with_step(tree, old.packed, self._registry, self._weights.addresses())
+        self._hold(evolve(old, packed=packed))
+
+    def note_attached(self) -> None:
+        self._weights.note_attached()
+
+    def shares(self, block: torch.Tensor) -> bool:
+        """Whether this block of the snapshot is no copy, but the memory of the live weights."""
+        return self._weights.has(block)
+
+    def frozen_blocks(self, layout: Layout) -> dict[int, torch.Tensor]:
+        """By the blocks of a peer's state: this rank's frozen tensors, which may well be equal."""
+        return frozen_blocks(layout, self._registry, self._frozen.copies.values())
+
     def keep(self) -> None:
         """Make the live state the snapshot, as it is, once a load has proved right."""
         packed = self._registry.pack(self._registry.capture_checked()[0])
@@ -278,6 +302,7 @@ class SnapshotStore:
             return {}
         known = {} if known is None else known
         saved = saved or self.sums(known) or {}
+        drop_half_step(self._registry.values)  # The gradients make room for what the load needs.
         self._registry.restore_structure(snapshot.structure)
         with self.loading(snapshot.packed.layout, dict(enumerate(snapshot.packed.blocks))):
             pass

@@ -36,7 +36,10 @@ class StateRegistry:
     given: dict[Path, torch.Tensor] = field(factory=dict)
     #: The objects that have been attached in this round.
     attached: dict[str, Any] = field(factory=dict)
-    #: The saved state of those that are yet to be, with its header. It is in host memory, and
+    #: The names under which a trainer attaches its model and its optimizer in every round, each
+    #: with the object if that lasts from before the first.
+    announced: dict[str, Any] = field(factory=dict)
+    #: The saved state of objects yet to be attached, with its header. It is in host memory, and
     #: has stubs for its sharded tensors.
     pending: Packed | None = None
     #: The last commit that was kept, if the live values are those of one that was passed over.

@@ -135,10 +135,10 @@ def note_fresh_memory(pipe, url, copy_weights):
         until_there_are(2, membership, state)
         return [size for size in fresh if size > 1000], model.weight.sum().item()
 
-    def new_block(kind, real=pool._new):
+    def new_block(size, real=pool._allocate):
         if threading.current_thread() is threading.main_thread():
-            fresh.append(kind[0])
-        return real(kind)
+            fresh.append(size)
+        return real(size)
 
     async def write_and_tell(*args, real=progress.JobProgress._write):
         await real(*args)
@@ -146,7 +146,7 @@ def note_fresh_memory(pipe, url, copy_weights):
 
     tell = functools.cache(lambda: model.weight.grad is None or pipe.send("training"))
     progress.JobProgress._write = write_and_tell
-    fresh, pool._new, model = [], new_block, torch.nn.Linear(200, 200)
+    fresh, pool._allocate, model = [], new_block, torch.nn.Linear(200, 200)
     state = ElasticState(model=model, optimizer=torch.optim.Adam(model.parameters()), most=0)
     progress._ANSWER_SECONDS = LONG
     failpoints.before("connect", fresh.clear)

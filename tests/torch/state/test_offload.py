@@ -5,7 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
+from asyncrdzv._runtime import handle_of
 from asyncrdzv.torch import ElasticState
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._snapshot import offload
@@ -77,6 +80,33 @@ def test_a_step_waits_for_the_copy_of_the_optimizers_state(second, state):
 
     assert checksum(state.state_dict()) == committed
     assert not state.optimizer._optimizer_step_pre_hooks
+
+
+@pytest.fixture
+def mesh():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_attached_shards_take_the_same_way(mesh, second, spoilt):
+    weight = torch.nn.Parameter(DTensor.from_local(torch.ones(4), mesh, [Shard(0)]))
+    optimizer, state = torch.optim.SGD([weight], momentum=0.5), ElasticState()
+    store, weight.grad = store_of(state), torch.ones_like(weight)
+    handle_of(state).registry.attached["optimizer"], store.shards.parts = optimizer, [0]
+    with store.training(SimpleNamespace(rank=0, table=list), 1, all_vote=False):
+        optimizer.step()
+        commit(store)
+        assert len(second.pending) == 1
+        optimizer.state[weight]["momentum_buffer"].zero_() if spoilt else optimizer.step()
+
+    shards = [
+        p.shard(key) for s in store.shards.sets.values() for p in s.held.values() for key in p.index
+    ]
+    assert (store.commits, [each.tolist() for each in shards]) == (
+        (-1, []) if spoilt else (1, [[1] * 4])
+    )
 
 
 def test_a_checkpoint_gets_a_copy_that_has_arrived(second, state):
