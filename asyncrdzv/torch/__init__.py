@@ -8,6 +8,7 @@ from asyncrdzv.torch._c10d.store import EtcdStore
 from asyncrdzv.torch._data.cycling import CyclingIterator
 from asyncrdzv.torch._data.loader import ElasticLoader
 from asyncrdzv.torch._data.sampler import ElasticSampler
+from asyncrdzv.torch._data.stream import ElasticStream
 from asyncrdzv.torch._loop.restarts import save_before_restart
 from asyncrdzv.torch._loop.run import run_elastic
 from asyncrdzv.torch._loop.state import ElasticState
@@ -18,6 +19,7 @@ __all__ = [
     "ElasticLoader",
     "ElasticSampler",
     "ElasticState",
+    "ElasticStream",
     "EtcdStore",
     "async_group",
     "process_group",

@@ -91,6 +91,14 @@ def clear_dtensor_caches() -> None:
             propagator.propagate_op_sharding.cache.cache_clear()
 
 
+def hide_worker() -> int:
+    """In a `DataLoader`'s worker: have `get_worker_info` give `None`, and return its number."""
+    module: Any = torch.utils.data._utils.worker
+    number: int = module._worker_info.id
+    module._worker_info = None
+    return number
+
+
 def import_dynamo() -> None:
     """Make the slow import that DDP and the first optimizer would."""
     importlib.import_module("torch._dynamo")

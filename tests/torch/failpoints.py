@@ -12,6 +12,7 @@ PLACES = {
     "connect": (round, "find_route"),
     "broadcast": (Collectives, "broadcast"),
     "exchange": (Collectives, "exchange"),
+    "gather": (Collectives, "gather"),
     "vote": (Collectives, "vote"),
     "publish": (SnapshotStore, "publish"),
     "connect in the background": (BackgroundGroup, "connect"),

@@ -20,8 +20,8 @@ T = TypeVar("T")
 _VERSION = 1
 _FIELDS = ("size", "batch_size", "shuffle", "seed", "drop_last", "epoch", "position")
 
-#: All that this process has.
-samplers: weakref.WeakSet["ElasticSampler"] = weakref.WeakSet()
+#: All that this process has, and its streams.
+samplers: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class ElasticSampler(Sampler[list[int]]):

@@ -82,7 +82,7 @@ class Pitfalls:
                 f"loader {name}",
                 f"state.{name} is a loader or an iterable dataset, whose place is one rank's. "
                 "After a regroup all ranks get rank 0's, and so miss or repeat samples; keep an "
-                "ElasticSampler in the state in its place",
+                "ElasticSampler or an ElasticStream in the state in its place",
             )
         build = {"torch": torch.__version__} | {
             f"state.{path}": type(layer).__name__

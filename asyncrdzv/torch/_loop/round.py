@@ -24,6 +24,7 @@ from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.failures import classify
 from asyncrdzv.torch._c10d.group import find_route, hold_until_the_next_group, open_group
 from asyncrdzv.torch._c10d.hangs import hang_detector
+from asyncrdzv.torch._data import pooling
 from asyncrdzv.torch._loop.attach import Attachments, detach_all
 from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._loop.loading import DamagedShards, together
@@ -106,7 +107,8 @@ class TrainingRound:
         due = bool(writer and group.rank == 0 and writer.due and store.ready_to_pin())
         steering, changed = context.steering, self._membership.state != "current"
         own = Vote(changed, leaving, due, news=steering.begin_commit())
-        live = store.prepare()
+        with pooling.in_a_commit(group):
+            live = store.prepare()
         if live.has_new_form:
             self._weights = WeightWatch(context.registry.everything)
             context.pitfalls.check_optimizers(context.registry.everything, live)
@@ -175,6 +177,7 @@ class TrainingRound:
                 self._membership, config.backend, config.timeout, route, abort_on_rejoin=True
             )
             self._group = Collectives(stack.enter_context(group), config.timeout)
+        stack.enter_context(pooling.only_in_commits())
         hang_detector.enter("starting")
         hang_detector.leave_out_after(config.hang_timeout or math.inf)
         with hang_detector.scope("own work"):
