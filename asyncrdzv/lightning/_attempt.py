@@ -9,6 +9,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from asyncrdzv._adapters import extra_state, modes
 from asyncrdzv._adapters.checksums import Objects, check_load
 from asyncrdzv._adapters.optimizers import restore_dtypes
+from asyncrdzv._adapters.streams import StreamPlace
 from asyncrdzv.lightning import _callbacks, _snapshots
 from asyncrdzv.lightning._folder import Folder
 from asyncrdzv.lightning._loops import Checkpoint
@@ -32,6 +33,7 @@ class Attempt:
         trainer: The trainer.
         source: The last commit, or else the folder to look in, or `None` for neither.
         extra: The objects in `extra_state`.
+        place: The place in a stream.
         ready: Called once all has been loaded.
         safe_point: Called before each step.
     """
@@ -41,11 +43,12 @@ class Attempt:
         trainer: Trainer,
         source: Checkpoint | Folder | None,
         extra: Objects,
+        place: StreamPlace,
         ready: Callable[[], None],
         safe_point: Callable[[], None],
     ) -> None:
         self._trainer, self._source, self._extra = trainer, source, extra
-        self._ready, self._safe_point = ready, safe_point
+        self._place, self._ready, self._safe_point = place, ready, safe_point
         #: The snapshot's own entry, until the first step
         self._saved: dict[str, Any] | None = None
 
@@ -82,6 +85,7 @@ class Attempt:
             modes.freeze_only(trainer.lightning_module, self._saved["frozen"])
         if checkpoint:
             extra_state.load(self._extra, checkpoint.get(_snapshots.EXTRA, {}))
+            self._place.load(checkpoint.get(_snapshots.STREAM))
             objects = kept_objects(trainer, self._extra)
             for number, state in enumerate(checkpoint.get("optimizer_states", ())):
                 if optimizer := objects.get(f"optimizer_{number}"):

@@ -16,9 +16,11 @@ from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
+    default_convert,
 )
 
 from asyncrdzv._adapters.refusals import refuse
+from asyncrdzv._adapters.streams import StreamLoader, check_dataset, is_stream
 from asyncrdzv.torch import ElasticLoader
 
 log = logging.getLogger("asyncrdzv")
@@ -36,7 +38,13 @@ class Batches:
         self, trainer: Trainer, loader: Any, batch_size: int, count_items: CountItems | None
     ) -> None:
         self._trainer, self._counts_items = trainer, count_items is not None
-        self.loader = _recut(loader, batch_size, trainer.global_rank, count_items)
+        if is_stream(loader):
+            loader = DataLoader(loader, batch_size=None)
+        self.loader: ElasticLoader | StreamLoader
+        if isinstance(loader, DataLoader) and is_stream(loader.dataset):
+            self.loader = _recut_stream(loader, batch_size, trainer.max_steps, count_items)
+        else:
+            self.loader = _recut(loader, batch_size, trainer.global_rank, count_items)
         self.dataset, self.batch_size = loader.dataset, loader.batch_size
         #: All micro-batches of the step whose first was yielded last, with their weights.
         self.step: list[tuple[Any, float]] = []
@@ -64,6 +72,23 @@ class Batches:
         pass
 
 
+def _recut_stream(
+    loader: DataLoader[Any], batch_size: int, max_steps: int, count_items: CountItems | None
+) -> StreamLoader:
+    """Without a `batch_size` in the loader, a rank's whole share is one micro-batch."""
+    if not loader.batch_size and loader.collate_fn is not default_convert:
+        refuse("a collate_fn without a batch_size", "the batches are made for you", "give both")
+    return StreamLoader(
+        loader.dataset,
+        batch_size,
+        max_steps=max_steps,
+        micro_batch_size=loader.batch_size or batch_size,
+        collate_fn=loader.collate_fn if loader.batch_size else None,
+        num_workers=loader.num_workers,
+        count_items=count_items,
+    )
+
+
 def _recut(
     loader: Any, batch_size: int, rank: int, count_items: CountItems | None
 ) -> ElasticLoader:
@@ -71,11 +96,7 @@ def _recut(
         refuse(
             f"a {type(loader).__name__} as training data", "only one DataLoader can be dealt out"
         )
-    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
-        refuse(
-            f"a dataset without a length and indices, such as this {type(loader.dataset).__name__}",
-            "its samples cannot be dealt out anew after a regroup",
-        )
+    check_dataset(loader.dataset)
     batches: Any = loader.batch_sampler
     if type(batches) is not BatchSampler:
         name = f"batch_sampler={type(batches).__name__}" if batches else "batch_size=None"

@@ -15,6 +15,8 @@ from asyncrdzv.lightning._loops import Checkpoint, dump_checkpoint, go_on_as_usu
 OURS = "asyncrdzv"
 #: The entry, in any checkpoint, with the states of the objects in `extra_state`.
 EXTRA = "asyncrdzv_extra_state"
+#: The entry, in any checkpoint of a training on a stream, with that stream's `state_dict()`.
+STREAM = "asyncrdzv_stream"
 
 
 def take(trainer: Trainer, checksums: Checksums | None = None) -> Checkpoint:

@@ -21,6 +21,7 @@ from asyncrdzv._adapters import extra_state as extra
 from asyncrdzv._adapters.attaching import attach
 from asyncrdzv._adapters.checksums import Checksums, checksums, compare_replicas
 from asyncrdzv._adapters.refusals import check_options
+from asyncrdzv._adapters.streams import StreamPlace
 from asyncrdzv._adapters.unchecked import Unchecked
 from asyncrdzv.lightning import _callbacks, _loops, _refusals, _sharding, _snapshots
 from asyncrdzv.lightning._attempt import Attempt, kept_objects
@@ -117,7 +118,7 @@ class ElasticTrainer(Trainer):
             weights_only=weights_only,
         )
         self._folder, self._weights_only = Folder(self, weights_only), weights_only
-        self._last_rank = 0
+        self._last_rank, self._place = 0, StreamPlace(in_process=self._rendezvous is not None)
 
         def from_disk(safe_point: Callable[[], None]) -> None:
             source = None if self.fast_dev_run else self._folder  # type: ignore[attr-defined]
@@ -151,7 +152,7 @@ class ElasticTrainer(Trainer):
             rank = run_elastic(
                 self._rendezvous,
                 train,
-                ElasticState(snapshot=Unchecked()),
+                ElasticState(snapshot=Unchecked(), stream=self._place),
                 timeout=self.strategy._timeout,  # noqa: SLF001
                 backend="gloo" if self._devices[0].type == "cpu" else "cpu:gloo,cuda:nccl",
                 hang_timeout=self._hang_timeout,
@@ -208,10 +209,12 @@ class ElasticTrainer(Trainer):
             safe_point()
 
         def extra_entries() -> Checkpoint:
-            return {_snapshots.EXTRA: extra.dump(self._extra)} if self._extra else {}
+            place = None if self.interrupted else self._place.dump()  # The others may be gone.
+            entries = {_snapshots.EXTRA: extra.dump(self._extra), _snapshots.STREAM: place}
+            return {name: entry for name, entry in entries.items() if entry}
 
         self._has_saved = False
-        attempt = Attempt(self, source, self._extra, ready, before_step)
+        attempt = Attempt(self, source, self._extra, self._place, ready, before_step)
         _loops.install(self, attempt, self._recut, extra_entries)
         with _callbacks.no_collectives_after_an_exception(self):
             fit()
@@ -236,7 +239,9 @@ class ElasticTrainer(Trainer):
         return live
 
     def _recut(self, loader: Any) -> Batches:
-        return Batches(self, loader, self.global_batch_size, self._count_items)
+        batches = Batches(self, loader, self.global_batch_size, self._count_items)
+        self._place.follow(batches.loader)
+        return batches
 
     def _commit(self) -> None:
         state = self._elastic_state

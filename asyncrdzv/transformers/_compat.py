@@ -11,6 +11,7 @@ PRIVATE_NAMES = {
     "accelerate.state.AcceleratorState": ["_reset_state"],
     "transformers.Trainer": [
         "_eval_dataloaders",
+        "_get_collator_with_removed_columns",
         "_get_output_dir",
         "_get_train_sampler",
         "_load_best_model",

@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Collection, Sized
+from collections.abc import Collection
 
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainingArguments
 
 from asyncrdzv import BlockingRendezvous
 from asyncrdzv._adapters.refusals import refuse, refuse_with_rendezvous
+from asyncrdzv._adapters.streams import check_dataset
 from asyncrdzv.transformers import _trl
 
 log = logging.getLogger("asyncrdzv")
@@ -86,14 +87,6 @@ def needs_fixed_size(trainer: Trainer, rendezvous: BlockingRendezvous | None) ->
         refuse(f"{loss} in a job whose size may change", why, remedy)
     log.warning("with %s, the world size must stay the same, since %s", loss, why)
     return True
-
-
-def check_dataset(dataset: object) -> None:
-    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized | None):
-        refuse(
-            f"a dataset without a length and indices, such as this {type(dataset).__name__}",
-            "its samples cannot be dealt out anew after a regroup",
-        )
 
 
 def check_precomputing(given: Collection[object]) -> None:

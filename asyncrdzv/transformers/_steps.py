@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from asyncrdzv._adapters.streams import StreamLoader
 from asyncrdzv.torch import ElasticLoader
 
 
@@ -12,7 +13,7 @@ class Steps:
     That has one number of them for every step, so the length counts the most that a step can have.
     """
 
-    def __init__(self, loader: ElasticLoader) -> None:
+    def __init__(self, loader: ElasticLoader | StreamLoader) -> None:
         self.loader, self.dataset = loader, loader.dataset
         self._epoch = self._first = 0
 

@@ -18,6 +18,7 @@ from transformers.trainer_utils import TrainOutput
 from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
 from asyncrdzv._adapters.attaching import attach
 from asyncrdzv._adapters.refusals import check_options, check_sharded, refuse
+from asyncrdzv._adapters.streams import StreamLoader, StreamPlace, is_stream
 from asyncrdzv._adapters.unchecked import Unchecked
 from asyncrdzv.torch import ElasticLoader, ElasticState, run_elastic, save_before_restart
 from asyncrdzv.transformers import (
@@ -28,6 +29,7 @@ from asyncrdzv.transformers import (
     _progress,
     _refusals,
     _state_file,
+    _streams,
 )
 from asyncrdzv.transformers._gradients import Gradients
 from asyncrdzv.transformers._kept_state import KeptState
@@ -74,10 +76,11 @@ class ElasticTrainer(Trainer):
         self._rendezvous, self._hang_timeout = rendezvous, hang_timeout
         self._extra_objects, self._check_replicas = extra_state, check_replicas
         _refusals.check_class(type(self), ElasticTrainer)
-        _refusals.check_dataset(options.get("train_dataset"))
         if rendezvous is None:
             _refusals.check_precomputing([*arguments, *options.values()])
-        super().__init__(*arguments, **options)
+        _streams.check_data(arguments, options, global_batch_size)
+        with _streams.prepared_by_trl(self, options):
+            super().__init__(*arguments, **options)
         _refusals.check_trainer(self, rendezvous)
         # Not an override, since that of a subclass would then be given the fillers.
         vars(self)["training_step"] = functools.partial(self._weighted_step, self.training_step)
@@ -114,6 +117,7 @@ class ElasticTrainer(Trainer):
             refuse("hyperparameter_search", "each trial would go on from the one before")
         path = resume_from_checkpoint
         given = os.fspath(path) if path and path is not True else None
+        self._place = StreamPlace(in_process=self._rendezvous is not None)
         if self._rendezvous is None:
             with save_before_restart(self._save_now) as self._safe_point:
                 return self._train_from(self._choose(given), ignore_keys_for_eval)
@@ -124,7 +128,9 @@ class ElasticTrainer(Trainer):
         result = run_elastic(
             self._rendezvous,
             functools.partial(self._train_round, given=given, ignore_keys=ignore_keys_for_eval),
-            ElasticState(step=None, progress=Unchecked(), data=None, modes=None),
+            ElasticState(
+                step=None, progress=Unchecked(), data=None, modes=None, stream=self._place
+            ),
             timeout=args.ddp_timeout,
             backend=backend,
             hang_timeout=self._hang_timeout,
@@ -162,15 +168,27 @@ class ElasticTrainer(Trainer):
 
     def get_train_dataloader(self) -> Any:
         args = self.args
-        self._loader = ElasticLoader(
-            super().get_train_dataloader(),
-            self.global_batch_size,
-            micro_batch_size=args.train_batch_size,
-            shuffle=args.train_sampling_strategy == "random",
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            drop_last=args.dataloader_drop_last,
-            count_items=self._count_items,
-        )
+        self._loader: ElasticLoader | StreamLoader
+        if is_stream(self.train_dataset):
+            self._loader = StreamLoader(
+                self.train_dataset,
+                self.global_batch_size,
+                max_steps=args.max_steps,
+                micro_batch_size=args.train_batch_size,
+                collate_fn=self._get_collator_with_removed_columns(self.data_collator, "training"),
+                num_workers=args.dataloader_num_workers,
+                count_items=self._count_items,
+            )
+        else:
+            self._loader = ElasticLoader(
+                super().get_train_dataloader(),
+                self.global_batch_size,
+                micro_batch_size=args.train_batch_size,
+                shuffle=args.train_sampling_strategy == "random",
+                seed=args.seed if args.data_seed is None else args.data_seed,
+                drop_last=args.dataloader_drop_last,
+                count_items=self._count_items,
+            )
         args.gradient_accumulation_steps = self._loader.most_micro_batches
         return Steps(self._loader)
 
@@ -238,8 +256,10 @@ class ElasticTrainer(Trainer):
         folder = Path(self._get_output_dir(None), f"checkpoint-{step}")
         busy = state.busy() if state else contextlib.nullcontext()
         with busy, self._kept.saving(self._check_replicas and self._rendezvous is None):
+            place = self._place.dump()
             if self.args.should_save:
                 _checkpoints.begin(folder, self._loader.settings, self._fixed_size)
+                _streams.save_place(folder, place)
             super()._save_checkpoint(model, trial)
         self._saved_step, self._saved_folder = step, str(folder)
 
@@ -338,10 +358,12 @@ class ElasticTrainer(Trainer):
         if self._checkpoint:
             _checkpoints.check_data(Path(self._checkpoint), self._loader.settings, self._fixed_size)
             self._kept.load(Path(self._checkpoint))
+            self._place.load(_streams.read_place(Path(self._checkpoint)))
         if self.is_fsdp_enabled:
             check_sharded(self._kept.objects["model"])
         self._saved_step = self.state.global_step if self._checkpoint else 0
         self._saved_folder = self._checkpoint
+        self._place.follow(self._loader)
         if state is None:
             return
         if state.data not in (None, settings := self._data_settings):

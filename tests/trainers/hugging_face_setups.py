@@ -11,6 +11,7 @@ import transformers
 from transformers import AutoConfig, TrainerCallback, TrainingArguments
 from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
+from asyncrdzv.torch import ElasticStream
 from asyncrdzv.transformers import ElasticTrainer
 from tests.trainers import texts
 from tests.trainers.stages import BATCH, EPOCHS, SAMPLES, Average, weights
@@ -248,14 +249,14 @@ fsdp_with_unfreezing = partial(unfreezing, settings={"fsdp": True})
 fsdp_with_checkpointing = partial(fsdp, config={"activation_checkpointing": True})
 
 
-def sft(folder, at_step, family="mixtral", settings=(), **elastic):
+def sft(folder, at_step, family="mixtral", settings=(), data=None, **elastic):
     """One sample a device, with a router's loss."""
     defaults = {"per_device_train_batch_size": 1, "eval_strategy": "epoch"}
     defaults |= {"router_aux_loss_coef": 0.5} if family in EXPERTS else {}
     trainer = Sft(
         language_model(family),
         arguments(folder, SFTConfig, **defaults | dict(settings)),
-        train_dataset=table(SAMPLES, "text"),
+        train_dataset=data or table(SAMPLES, "text"),
         eval_dataset={"short": table(1, "text"), "odd": table(7, "text")},
         processing_class=tokenizer(),
         callbacks=[Hooks(at_step)],
@@ -331,3 +332,35 @@ def orpo(folder, at_step, per_device=1, name="ORPO", **elastic):
 
 
 cpo = partial(orpo, name="CPO")
+
+
+def stream(*where, settings=(), **elastic):
+    def source(lane, lanes, epoch):
+        return texts.texts(SAMPLES + epoch)[lane::lanes]
+
+    data = ElasticStream(source, BATCH, lanes=3, shuffle_buffer=4, collate_fn=texts.collate)
+    return train(language_model(), *where, data, {"max_steps": 12, **dict(settings)}, **elastic)
+
+
+def fsdp_on_a_stream(*where, **elastic):
+    return stream(*where, settings={"fsdp": True, "per_device_train_batch_size": 1}, **elastic)
+
+
+def iterable_dataset(*where, **elastic):
+    """With a column that the model does not take, and a worker."""
+    rows = datasets.Dataset.from_dict({"number": range(SAMPLES)}).to_iterable_dataset(4)
+    data = rows.map(lambda row: {key: [row["number"], 7, 3, 9] for key in ("input_ids", "labels")})
+    settings = {"max_steps": 12, "dataloader_num_workers": 1}
+    return train(language_model(), *where, data, settings, **elastic)
+
+
+def sft_on_an_iterable_dataset(*where, **elastic):
+    data = table(SAMPLES, "text").to_iterable_dataset(3)
+    return sft(*where, "llama", {"max_steps": 12}, data, **elastic)
+
+
+def sft_on_a_stream(*where, **elastic):
+    rows = table(SAMPLES, "text").to_iterable_dataset(3)
+    data = ElasticStream(rows, BATCH, lanes=2, shuffle_buffer=4)
+    settings = {"max_steps": 12, "packing": True, "max_length": 16}
+    return sft(*where, "llama", settings, data, **elastic)

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import datasets
 import lightning
 import torch
 from lightning.pytorch import callbacks
@@ -12,6 +13,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from asyncrdzv.lightning import ElasticTrainer
+from asyncrdzv.torch import ElasticStream
 from tests.trainers.stages import BATCH, EPOCHS, SAMPLES, Average, weights
 
 
@@ -113,7 +115,7 @@ def loader(count, batch_size=2):
     return DataLoader(samples, batch_size)
 
 
-def fit(folder, at_step, kind=Module, per_device=2, more=(), **options):
+def fit(folder, at_step, kind=Module, per_device=2, more=(), data=None, **options):
     module, best = kind(at_step), callbacks.ModelCheckpoint(monitor="score")
     defaults = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     trainer = ElasticTrainer(
@@ -124,7 +126,7 @@ def fit(folder, at_step, kind=Module, per_device=2, more=(), **options):
         callbacks=[callbacks.ModelCheckpoint(f"{folder}/last", every_n_train_steps=3), best, *more],
         **defaults | {"extra_state": {"average": module.average}} | options,
     )
-    trainer.fit(module, loader(SAMPLES, per_device), loader(9))
+    trainer.fit(module, loader(SAMPLES, per_device) if data is None else data, loader(9))
     return {
         "weights": weights(module, sharded=issubclass(kind, Sharded)),
         "average": module.average.state_dict(),
@@ -197,3 +199,32 @@ line_search = partial(double_precision, kind=LineSearch)
 zero = partial(fit, kind=Zero)
 fsdp_with_whole_checkpoints = partial(fsdp, in_shards=False)
 fsdp_with_unfreezing = partial(fsdp, kind=ShardedUnfreezing)
+
+
+def streamed():
+    def source(lane, lanes, epoch):
+        return loader(SAMPLES + epoch).dataset[lane::lanes]
+
+    return ElasticStream(source, BATCH, lanes=3, shuffle_buffer=4)
+
+
+def stream(*where, **elastic):
+    return fit(*where, data=streamed(), max_steps=12, val_check_interval=4, **elastic)
+
+
+def stream_in_epochs(*where, **elastic):
+    options = {"limit_train_batches": 4, "reload_dataloaders_every_n_epochs": 1, "max_steps": 12}
+    return fit(*where, data=DataLoader(streamed(), 1), **options, **elastic)
+
+
+def fsdp_on_a_stream(*where, **elastic):
+    return fsdp(*where, data=DataLoader(streamed(), 1), max_steps=12, **elastic)
+
+
+def iterable_dataset(*where, **elastic):
+    def collate(rows):
+        return torch.tensor([row["values"] for row in rows])
+
+    rows = datasets.Dataset.from_dict({"values": loader(SAMPLES).dataset}).to_iterable_dataset(4)
+    data = DataLoader(rows, 2, collate_fn=collate, num_workers=1)
+    return fit(*where, data=data, max_steps=12, **elastic)

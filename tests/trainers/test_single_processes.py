@@ -1,4 +1,4 @@
-"""Runs the checks in two files, each in a process that has the frameworks imported."""
+"""Runs the checks in three files, each in a process that has the frameworks imported."""
 
 import ast
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 CHECKS = [
     (module, node.name)
-    for module in ("checks", "fine_tuning_checks")
+    for module in ("checks", "fine_tuning_checks", "stream_checks")
     for node in ast.parse(Path(__file__).with_name(f"{module}.py").read_text()).body
     if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
 ]
