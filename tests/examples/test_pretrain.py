@@ -5,6 +5,8 @@ import re
 import runpy
 import sys
 
+import pytest
+
 from tests.support import ROOT
 from tests.torch.nodes import starter
 
@@ -17,6 +19,7 @@ def pretrain(pipe, url, folder, steps):
         return runpy.run_path(str(ROOT / "examples/pretrain_gpt.py"))["state"].stream.state_dict()
 
 
+@pytest.mark.slow
 def test_it_learns_its_files_and_goes_on_from_its_checkpoint(url, tmp_path):
     for name in "abc":
         (tmp_path / f"{name}.txt").write_text(f"{name} is for the quick brown fox\n\n" * 1500)
