@@ -2,9 +2,12 @@
 
 pip install transformers tqdm
 python examples/finetune_gpt2.py etcd://127.0.0.1:2379 FILE
+
+With GPUs, give each worker of a host its own LOCAL_RANK, from 0.
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import torch
@@ -39,6 +42,8 @@ if len(tokens) < args.context * args.batch_size:
 windows = tokens.unfold(0, args.context, args.context)
 steps = args.epochs * (len(windows) // args.batch_size)
 device = "cuda" if torch.cuda.is_available() else "cpu"
+if device == "cuda":
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
 
 
 def train(membership, state):

@@ -49,6 +49,14 @@ class Child:
             self.ended.set()
         return self._process.returncode
 
+    @property
+    def is_stopped(self) -> bool:
+        """By a signal or a debugger."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            stopped = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
+            return psutil.Process(self.pid).status() in stopped
+        return False
+
     def signal(self, number: int) -> None:
         """Signal it and its children, even if they are stopped."""
         if self.poll() is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -31,7 +32,7 @@ _MOST_ROUNDS = 16
 
 
 class Monitor:
-    """Never kills a worker that is in the job, or a silent one that may be all that it has left."""
+    """Never kills a worker whose round works, and is slow to kill the last of a job."""
 
     def __init__(self, path: Path, on_drain: Callable[[], Awaitable[None]]) -> None:
         self.path = path
@@ -60,7 +61,7 @@ class Monitor:
             why = await first_of(
                 worker.child.ended.wait,
                 self._wait_until_left_out,
-                self._wait_until_silent_and_out,
+                lambda: self._wait_until_silent_and_out(worker),
                 self._pass_on_drain,
                 lambda: _wait_until_stuck_in_exit(worker),
             )
@@ -86,39 +87,41 @@ class Monitor:
         await anyio.sleep_forever()
 
     async def _wait_until_left_out(self) -> str:
-        """Its node knows that it is out, and its training thread does not come back."""
+        """Its node knows that it is out or stuck, and its training thread does not come back."""
         since = anyio.current_time()
         while True:
             await anyio.sleep(HEARTBEAT_SECONDS)
-            if not (self.latest and self.latest.left_out):
+            if not (self.latest and (self.latest.left_out or self.latest.stuck)):
                 since = anyio.current_time()
             elif anyio.current_time() - since > _RETURN_SECONDS + self.latest.grace:
-                return "was left out as hung, and killed"
+                why = "stuck in a broken round" if self.latest.stuck else "left out as hung"
+                return f"was {why}, and killed"
 
-    async def _wait_until_silent_and_out(self) -> str:
-        """It is stopped or holds the GIL, and the job has gone on without it."""
+    async def _wait_until_silent_and_out(self, worker: Worker) -> str:
+        """It is stopped or holds the GIL, and the job has gone on without it, or never will."""
         # Counted in sleeps and not by the clock, since this process may have been stopped too.
-        missed = 0
+        missed = held_gil = 0
         while True:
             heard = self._heard
             await anyio.sleep(2 * HEARTBEAT_SECONDS)
             missed = missed + 1 if self._heard == heard else 0
-            if missed >= _MOST_MISSED and self.latest and self.latest.registered:
+            held_gil = held_gil + 1 if missed and not worker.child.is_stopped else 0
+            if missed >= _MOST_MISSED and (beat := self.latest) and beat.registered:
+                overdue = held_gil * 2 * HEARTBEAT_SECONDS > (beat.most_silence or math.inf)
                 with contextlib.suppress(RendezvousError):
-                    if await _is_replaceable(self.latest) and self._heard == heard:
+                    if await _is_replaceable(beat, overdue=overdue) and self._heard == heard:
                         return "stopped answering, was left out, and was killed"
 
 
-async def _is_replaceable(heartbeat: Heartbeat) -> bool:
-    """Whether the node is out of the job, and some node that has had a rank is still in it."""
+async def _is_replaceable(heartbeat: Heartbeat, *, overdue: bool) -> bool:
+    """Whether the node is out of the job, and it is `overdue` or some rank is still in it."""
     job = Job(heartbeat.url, heartbeat.run_id, timeout=_ASK_SECONDS)
     handle = handle_of(job)
     own_key = ops.get(handle.keys.member(heartbeat.node_id), keys_only=True)
     reply = await bridge.call(handle.connection.read(own_key, deadline=Deadline(_ASK_SECONDS)))
     if reply.by_key():
         return False
-    status = await job.status()
-    return heartbeat.rank is None or bool(status.nodes)
+    return overdue or heartbeat.rank is None or bool((await job.status()).nodes)
 
 
 async def _wait_until_stuck_in_exit(worker: Worker) -> str:

@@ -5,10 +5,11 @@ import contextlib
 import functools
 import os
 import signal
+from typing import NoReturn
 
 import anyio
 
-from asyncrdzv._agent import ending, master, restart_policy
+from asyncrdzv._agent import ending, master, restart_policy, stranded
 from asyncrdzv._agent.conf import NNODES_VARIABLE
 from asyncrdzv._launcher.context import LauncherContext
 from asyncrdzv._launcher.failure import OWN, PEER, Failure, HostFailedError, JobFailedError
@@ -94,7 +95,10 @@ class Restarting:
                 log.warning("%s has finished; this host has nothing left to do", context.job)
                 return
             try:
-                await self._supervise(membership, workers)
+                await first_of(
+                    functools.partial(self._supervise, membership, workers),
+                    functools.partial(_kill_stranded, membership, workers),
+                )
             except anyio.get_cancelled_exc_class():
                 with anyio.CancelScope(shield=True):
                     await restart_policy.announce_stop(membership)
@@ -228,6 +232,13 @@ async def _outcome(workers: list[Worker]) -> None:
     async with anyio.create_task_group() as tasks:
         for worker in workers:
             tasks.start_soon(watch, worker)
+
+
+async def _kill_stranded(membership: Membership, workers: list[Worker]) -> NoReturn:
+    watch, pids = stranded.StrandedWorkers(), [worker.child.pid for worker in workers]
+    while True:
+        await anyio.sleep(stranded.LOOK_SECONDS)
+        watch.look(pids, round_is_broken=membership.state == "broken")
 
 
 async def _first_report(membership: Membership, failure: Failure) -> str:

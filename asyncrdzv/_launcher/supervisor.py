@@ -14,6 +14,7 @@ from asyncrdzv._rendezvous import environment
 from asyncrdzv._rendezvous.node.heartbeat import Heartbeat
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.text import printable
+from asyncrdzv._runtime.time import Deadline
 
 #: A worker that has run for so long ends a series of failures.
 _SETTLED = 60.0
@@ -30,6 +31,8 @@ class WorkerSupervisor(ABC):
         self._restarts = 0
         #: The one that began the present series, and when the latest was.
         self._first_failure: tuple[Failure, float] | None = None
+        #: The local ranks whose workers were killed at about the same time, and until when.
+        self._killed_together: tuple[set[int], Deadline] = set(), Deadline(0)
         #: A worker has ended well or seen the run finish, so a new one would have nothing to do.
         self._done = anyio.Event()
         self._late_failure: Failure | None = None
@@ -101,14 +104,28 @@ class WorkerSupervisor(ABC):
         first = failure if now - last_at > _SETTLED else first
         self._first_failure = first, now
         log.warning("%s", printable(str(failure)))
+        is_free = self._shares_a_restart(failure)
         if complaint := await self._context.health.complaint():
             await self._context.stay_out(complaint, first.report())
+        if is_free:
+            return
         await self._on_failure(failure, first)
         if self._restarts == most:
             why = f"a worker has failed, and no restart is left of {most}"
             raise HostFailedError(why, first.report())
         self._restarts += 1
         log.warning("restart %d of %d: local rank %d", self._restarts, most, failure.local_rank)
+
+    def _shares_a_restart(self, failure: Failure) -> bool:
+        """One lost peer can leave all workers stuck, and killing those costs only one restart."""
+        if failure.status is not None or failure.uncaught:
+            return False
+        ranks, until = self._killed_together
+        if until.passed or failure.local_rank in ranks:
+            self._killed_together = {failure.local_rank}, Deadline(_SETTLED)
+            return False
+        ranks.add(failure.local_rank)
+        return True
 
     def _variables_of(self, local_rank: int) -> Mapping[str, str]:
         """Further variables for the worker that starts now."""

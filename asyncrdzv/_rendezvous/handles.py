@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 import anyio
 from attrs import evolve
 
+from asyncrdzv._etcd import ops
 from asyncrdzv._protocol.history import Training
 from asyncrdzv._protocol.records import RosterEntry, Settings, State, advances, decode
 from asyncrdzv._rendezvous.config import Config
@@ -25,13 +26,14 @@ from asyncrdzv._rendezvous.reports import Change, Node, change_of
 from asyncrdzv._rendezvous.round_state import RoundState
 from asyncrdzv._rendezvous.stalls import ThreadSample, Watchdog
 from asyncrdzv._runtime import Work, bridge
-from asyncrdzv._runtime.time import Deadline
+from asyncrdzv._runtime.time import NEVER, Deadline
 from asyncrdzv._store import StoreHandle
 from asyncrdzv._store.session import Session
 from asyncrdzv.errors import RendezvousError
 
 #: How long an interrupted caller waits for its leave, which goes on in the background.
 _INTERRUPTED_SECONDS = 0.5
+_POLL_SECONDS = 1.0
 
 
 class NodeHandle:
@@ -77,6 +79,10 @@ class NodeHandle:
         """Give the history an error as the reason for the node's next leave or rejoin."""
         self.exit_intent.say(reason, self.job.without_passwords(text))
 
+    @property
+    def has_launcher(self) -> bool:
+        return self._node.heartbeat is not None
+
     def send_heartbeat_to(self, path: str, url: str) -> None:
         """Keep the launcher that listens at `path` informed. Call this before `join`."""
         first = Heartbeat(url=url, run_id=self.job.run_id, node_id=self.config.node_id)
@@ -106,6 +112,7 @@ class RoundHandle:
         self._connectivity = connectivity
         self._gathers = Gathers(round)
         self.job = round.job
+        self.exit_intent, self.has_launcher = node.exit_intent, node.has_launcher
         self.number = round.record.number
         self.token = round.token
         self.rank = round.rank
@@ -150,6 +157,19 @@ class RoundHandle:
         round = self._round
         await round.changed.until(lambda: advances("outdated", round.state))
         return change_of(next(each for each in round.causes if each.state != "outdated"))
+
+    def abandon(self) -> None:
+        """Have this rank's rejoin or leave end the others' collectives. NCCL would tell nobody."""
+        self._round.abandoned = True
+
+    async def wait_until_abandoned(self) -> None:
+        """Return once a rank has rejoined after `abandon`, or this one is out of the round."""
+        get = ops.get(self._round.abandoned_key)
+        while not self._round.over:
+            with contextlib.suppress(RendezvousError):
+                if (await self.job.connection.read(get, deadline=NEVER)).by_key():
+                    return
+            await anyio.sleep(_POLL_SECONDS)
 
     async def nodes(self, deadline: Deadline) -> list[Node]:
         return await self._round.nodes(deadline)

@@ -47,6 +47,8 @@ class RoundState(Scope):
         self.state: State = "current"
         #: One for each state that has been reached, in order.
         self.causes: list[Cause] = []
+        #: This rank has dropped out of collectives that the others may still be in.
+        self.abandoned = False
         #: Those of its registration.
         self.tasks = tasks
         #: The node's copy of the job's `control/` keys, as of the last news in this round.
@@ -66,6 +68,10 @@ class RoundState(Scope):
 
     def __str__(self) -> str:
         return f"round {self.number} of {self.job}"
+
+    @property
+    def abandoned_key(self) -> bytes:
+        return self.root + b"abandoned"
 
     def follow(self, changes: Changes, control: Listed) -> None:
         """Take in what has been written about this round."""

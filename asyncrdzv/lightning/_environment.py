@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 
 
@@ -45,3 +46,12 @@ class Environment(ClusterEnvironment):
 
 def _number(variable: str, default: int) -> int:
     return int(os.environ.get(variable, default))
+
+
+def devices_up_to_local_rank(chosen: list[torch.device]) -> list[torch.device]:
+    """The devices that Lightning has `chosen`, and then the other GPUs, if it has too few."""
+    count, pool = max(len(chosen), _number("LOCAL_RANK", 0) + 1), chosen
+    if chosen[0].type == "cuda":
+        visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+        pool = [*chosen, *(each for each in visible if each not in chosen)]
+    return [pool[index % len(pool)] for index in range(count)]

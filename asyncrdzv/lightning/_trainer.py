@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -26,7 +25,7 @@ from asyncrdzv._adapters.unchecked import Unchecked
 from asyncrdzv.lightning import _callbacks, _loops, _refusals, _sharding, _snapshots
 from asyncrdzv.lightning._attempt import Attempt, kept_objects
 from asyncrdzv.lightning._batches import Batches, CountItems
-from asyncrdzv.lightning._environment import Environment
+from asyncrdzv.lightning._environment import Environment, devices_up_to_local_rank
 from asyncrdzv.lightning._folder import Folder
 from asyncrdzv.lightning._logs import Logs
 from asyncrdzv.lightning._loops import Checkpoint
@@ -262,10 +261,9 @@ class ElasticTrainer(Trainer):
 
     def _choose_device(self) -> None:
         """Lightning takes the device at `LOCAL_RANK`, however few it was told to use."""
-        strategy, devices = self.strategy, self._devices
+        strategy = self.strategy
         if isinstance(getattr(strategy, "cluster_environment", None), Environment):
-            count = max(len(devices), int(os.environ.get("LOCAL_RANK", 0)) + 1)
-            strategy.parallel_devices = [devices[n % len(devices)] for n in range(count)]  # type: ignore[attr-defined]
+            strategy.parallel_devices = devices_up_to_local_rank(self._devices)  # type: ignore[attr-defined]
             if strategy.root_device.type == "cuda":
                 torch.cuda.set_device(strategy.root_device)
 

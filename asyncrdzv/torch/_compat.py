@@ -4,8 +4,10 @@
 
 import contextlib
 import importlib
+import json
 import re
 import sys
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -48,6 +50,34 @@ def collectives_begun() -> dict[str, int]:
         with contextlib.suppress(RuntimeError):  # Not every backend counts.
             counts[group.group_name] = group._get_sequence_number_for_group()
     return counts
+
+
+def nccl_progress() -> dict[str, tuple[str, str]]:
+    """For each NCCL group ever used, the last collective enqueued and the last that has ended."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
+    groups = json.loads(dump(includeCollectives=False)).get("pg_status", {}) if dump else {}
+    return {
+        key: (each["last_enqueued_collective"], each["last_completed_collective"])
+        for key, each in groups.items()
+    }
+
+
+@contextlib.contextmanager
+def default_timeout(timeout: timedelta) -> Iterator[None]:
+    """The block in which new groups get this timeout, unless they are given one."""
+    c10d = vars(dist.distributed_c10d)
+    before = {name: c10d[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
+    c10d.update(dict.fromkeys(before, timeout))
+    try:
+        yield
+    finally:
+        c10d.update(before)
+
+
+def turn_off_static_launcher() -> None:
+    """For an Inductor that has read its variables already."""
+    if config := sys.modules.get("torch._inductor.config"):
+        config.use_static_cuda_launcher = False  # type: ignore[attr-defined]
 
 
 def gloo_group(

@@ -67,10 +67,11 @@ def autocast_for_one_round(model: object) -> Iterator[None]:
 
 def go_on_alone(args: TrainingArguments, rank: int, device: torch.device) -> None:
     """After the last round. The process keeps its GPU and its rank, so that only one saves."""
-    gpus = args.n_gpu
     with patch_environment(LOCAL_RANK=-1, WORLD_SIZE=1, ACCELERATE_TORCH_DEVICE=device):
         args.ddp_backend = None
-        look_up_again(args)
-    vars(args).update(_setup_devices=device, _n_gpu=gpus)
-    args.distributed_state = state = copy.copy(args.distributed_state)
+        # `TrainingArguments` would go back to GPU 0 here, and start CUDA on it.
+        AcceleratorState._reset_state(reset_partial_state=True)  # noqa: SLF001
+        alone = PartialState(cpu=device.type == "cpu")
+    vars(args).update(_setup_devices=device)
+    args.distributed_state = state = copy.copy(alone)
     state.process_index = state.local_process_index = rank

@@ -35,6 +35,9 @@ class Heartbeat:
     left_out: bool = False
     #: For how long it is then not to be killed, since it may only have been idle.
     grace: float = 0
+    #: As in `ExitIntent`.
+    stuck: bool = False
+    most_silence: float | None = None
     has_trained: bool = False
     drained: bool = False
     evicted: bool = False
@@ -96,5 +99,10 @@ class HeartbeatSender:
         beat, intent = self._heartbeat, self._exit_intent
         left_out = beat.left_out and not intent.holds_shards
         return evolve(
-            beat, drained=intent.drained, has_trained=intent.has_trained, left_out=left_out
+            beat,
+            drained=intent.drained,
+            has_trained=intent.has_trained,
+            left_out=left_out,
+            stuck=intent.stuck,
+            most_silence=intent.most_silence,
         ).send(self._path)

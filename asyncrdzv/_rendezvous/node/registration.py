@@ -218,6 +218,8 @@ class Registration:
         job, me = self._job, self._lease.id
         rejoining = job.exit_reason(me, self._exit_intent.take(leaving=False), round.lease)
         rejoining.append(put(self._key, self._me, me))
+        if round.abandoned:
+            rejoining.append(ops.put(round.abandoned_key, b"{}", round.lease))
         try:
             reply = await job.outlast_full(
                 lambda: job.connection.txn(round.fence, rejoining, deadline=deadline), deadline
@@ -269,7 +271,8 @@ class Registration:
                     # A member's mark lasts for its round. Anyone else's only informs observers.
                     token, lease = (working.token, working.lease) if working else (0, me)
                     # Without the token, the round breaks as after a death, and the node has "left".
-                    mark = Departure("left", me, token if in_good_order else 0)
+                    goes_on = in_good_order and not (working and working.abandoned)
+                    mark = Departure("left", me, token if goes_on else 0)
                     notes.append(put(job.keys.left(me), mark, lease))
                 was_last = await job.depart(self._me, notes, deadline)
                 revoked = True

@@ -6,5 +6,6 @@ WorkMeter  on a rank that has not come: tells whether it is at work
 """
 
 from asyncrdzv._rendezvous.stalls.watchdog import IdlePolicy, ThreadSample, Watchdog
+from asyncrdzv._rendezvous.stalls.work import WorkMeter
 
-__all__ = ["IdlePolicy", "ThreadSample", "Watchdog"]
+__all__ = ["IdlePolicy", "ThreadSample", "Watchdog", "WorkMeter"]

@@ -49,6 +49,24 @@ class ThreadSample(NamedTuple):
     #: It is in asyncrdzv's own work, such as the wait for a checkpoint.
     exempt: bool = False
 
+    @property
+    def in_collective(self) -> bool:
+        return self.place in ("collective", "message")
+
+    @property
+    def waits_for_a_thread(self) -> bool:
+        return any(
+            file.endswith(("/threading.py", "/selectors.py")) for file, *_ in self.frames[:1]
+        )
+
+    def stack(self) -> str:
+        """As in a traceback. Reading the source may block."""
+        lines = []
+        for file, line, function in reversed(self.frames[:_MOST_FRAMES]):
+            code = linecache.getline(file, line).strip()
+            lines.append(f"{file[-100:]}:{line} in {function[:100]}{code and ': '}{code[:100]}")
+        return "\n".join(lines).encode(errors="replace").decode()
+
 
 class IdlePolicy(NamedTuple):
     """What it takes to leave out idle ranks."""
@@ -108,8 +126,8 @@ class Watchdog:
 
     async def _tell(self) -> None:
         self._observe()
-        round, frames = self._round, self._where.frames
-        report = evolve(self._report(), stack=await asyncio.to_thread(_as_text, frames))
+        round = self._round
+        report = evolve(self._report(), stack=await asyncio.to_thread(self._where.stack))
         note = put(reports_root(round) + b"%d" % round.rank, report, round.lease)
         await round.connection.txn(round.fence, [note], deadline=NEVER)
 
@@ -181,14 +199,13 @@ class Watchdog:
         """Count the looks that find no work, for as long as the others may wait for this rank."""
 
         def is_suspect() -> bool:
-            has_not_come = self._where.place != "collective"
+            has_not_come = not self._where.in_collective
             return bool(self.idle_policy and has_not_come and open_question(self._round))
 
         await self._news.until(is_suspect)
         meter = WorkMeter(self._thread)
         while is_suspect():
-            innermost = "".join(file for file, _, _ in self._where.frames[:1])
-            waits = innermost.endswith(("/threading.py", "/selectors.py"))
+            waits = self._where.waits_for_a_thread
             worked = await asyncio.to_thread(meter.has_worked, waits_for_a_thread=waits)
             self._quiet_looks = 0 if worked else self._quiet_looks + 1
             await asyncio.sleep(_BETWEEN_LOOKS)
@@ -256,12 +273,3 @@ class Watchdog:
                 finding = decode(Finding.load, key.key, key.value)
                 if finding.token == round.token:
                     log.warning("%s: %s", round, stall_of(finding, round.record))
-
-
-def _as_text(frames: Sequence[tuple[str, int, str]]) -> str:
-    """As in a traceback. Reading the source may block."""
-    lines = []
-    for file, line, function in reversed(frames[:_MOST_FRAMES]):
-        source = linecache.getline(file, line).strip()
-        lines.append(f"{file[-100:]}:{line} in {function[:100]}{source and ': '}{source[:100]}")
-    return "\n".join(lines).encode(errors="replace").decode()

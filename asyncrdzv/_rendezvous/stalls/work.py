@@ -3,12 +3,15 @@
 import contextlib
 import re
 import threading
+from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 _THREADS = Path("/proc/self/task")
+#: The background loop and the threads that do the watching. A checkpoint's writer is not one.
+_WATCHERS = re.compile("asyncrdzv(_|$)")
 
 
 class _Usage(NamedTuple):
@@ -21,6 +24,8 @@ class _Usage(NamedTuple):
     wake_ups: float = 0
 
 
+#: The number of looks over which use adds up.
+_WINDOW = 10
 #: The least use that counts as work. A loader's idle workers wake every 5 s, and stay below it.
 _SOME_WORK = _Usage(ticks=3, bytes=1, wake_ups=10)
 #: For the other threads, since those of gloo, NCCL and gRPC are never quite still.
@@ -33,7 +38,8 @@ class WorkMeter:
     def __init__(self, thread: int) -> None:
         """`thread` is a native id."""
         self._thread = thread
-        self._at_last_sign: dict[Path, _Usage] = {}
+        #: What the looks have found, from the last sign of work on.
+        self._recent = deque[dict[Path, _Usage]]([{}], maxlen=_WINDOW)
 
     def has_worked(self, *, waits_for_a_thread: bool) -> bool:
         """Whether there is a sign of work since the last one. If it cannot tell, there is.
@@ -50,7 +56,7 @@ class WorkMeter:
                 state, now[folder] = _read(folder)
                 # It waits for a disk, as in the `fsync` of a large file, or for a core.
                 active |= state == "D" or (state == "R" and limits[folder] is _SOME_WORK)
-        before = self._at_last_sign
+        before = self._recent[0]
         if worked := active or any(
             new - old >= least
             for folder, usage in now.items()
@@ -58,14 +64,15 @@ class WorkMeter:
                 usage, before.get(folder, _Usage()), limits[folder], strict=True
             )
         ):
-            self._at_last_sign = now
+            self._recent.clear()
+        self._recent.append(now)
         return worked or not now
 
     def _limits(self, waits_for_a_thread: bool) -> dict[Path, _Usage]:
         ignored = {
             str(each.native_id)
             for each in threading.enumerate()
-            if each.name.startswith("asyncrdzv") or not waits_for_a_thread
+            if _WATCHERS.match(each.name) or not waits_for_a_thread
         }
         others = (each for each in _THREADS.iterdir() if each.name not in ignored)
         children = (Path(f"/proc/{each.pid}") for each in psutil.Process().children(recursive=True))

@@ -8,42 +8,24 @@ from concurrent import futures
 from datetime import timedelta
 from typing import Any
 
+import anyio
 import torch
 import torch.distributed as dist
 
 from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._runtime import bridge
 from asyncrdzv.torch import _compat
-from asyncrdzv.torch._c10d import debug
+from asyncrdzv.torch._c10d import debug, nccl
 
 _LAST_TAG = 2**31 - 1
 _AGAIN_SECONDS = 0.1
-
-
-def uses_nccl(group: dist.ProcessGroup | None = None) -> bool:
-    return "nccl" in dist.get_backend_config(group)
-
-
-def nccl_has_failed() -> bool:
-    """Whether NCCL's watchdog has given up on a collective of any group, which raises nothing."""
-    if (
-        any("nccl" in names for names in _compat.all_groups().values())
-        and torch.cuda.is_initialized()
-    ):
-        torch.cuda.current_stream().synchronize()  # Or it might still be waiting.
-    return _nccl_has_an_error()
-
-
-def _nccl_has_an_error() -> bool:
-    groups = [group for group, names in _compat.all_groups().items() if "nccl" in names]
-    return any(_compat.cuda_backend(group).get_error().name != "SUCCESS" for group in groups)
 
 
 def abort_collectives() -> None:
     """Make the running and later collectives of every group fail. Any thread may call it."""
     groups = _compat.all_groups().items()
     # Aborting one NCCL group waits for the kernels of the others, so all must go at once.
-    aborts = [threading.Thread(target=group.abort) for group, names in groups if "nccl" in names]
+    aborts = [threading.Thread(target=g.abort, daemon=True) for g, its in groups if "nccl" in its]
     for abort in aborts:
         abort.start()
     for group, names in groups:
@@ -71,19 +53,23 @@ def abort_when_broken(round: RoundHandle, *, on_rejoin: bool) -> Iterator[future
     """Abort all collectives if the round breaks, or NCCL fails. The future says that it has."""
     aborted: futures.Future[None] = futures.Future()
     ended: futures.Future[None] = futures.Future()
-    broken = bridge.submit(round.broken())
+    may_use_nccl = nccl.in_use() or dist.is_nccl_available()
 
+    async def wait_until_futile() -> None:
+        if (await round.broken()).reason == "rejoined" and not on_rejoin:
+            # That rank may just be done. If it is not, gloo's closed connections say so.
+            await (round.wait_until_abandoned() if may_use_nccl else anyio.sleep_forever())
+
+    broken = bridge.submit(wait_until_futile())
     # When NCCL's watchdog gives up, it aborts only its own group, and tells nobody.
-    patience = _AGAIN_SECONDS if uses_nccl() else None
+    patience = _AGAIN_SECONDS if may_use_nccl else None
 
     def watch() -> None:
         either: list[futures.Future[Any]] = [broken, ended]
         while not futures.wait(either, patience, futures.FIRST_COMPLETED).done:
-            if _nccl_has_an_error():
+            if nccl.has_an_error():
                 break
         if ended.done() or broken.cancelled():
-            return
-        if broken.done() and broken.result().reason == "rejoined" and not on_rejoin:
             return
         aborted.set_result(None)
         while not ended.done():  # Again and again, for a group that was still being made.

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from asyncrdzv._training.commit import Vote, check_in_step
 from asyncrdzv.errors import StaleRoundError
-from asyncrdzv.torch._c10d.abort import abort_collectives, nccl_has_failed, uses_nccl
+from asyncrdzv.torch._c10d import nccl
+from asyncrdzv.torch._c10d.abort import abort_collectives
 from asyncrdzv.torch._c10d.hangs import hang_detector
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class Collectives:
         self._aborted = aborted
         #: gloo's sends and receives must be told it, or they get only as long as it had to connect.
         self._timeout = timeout
-        self._nccl = uses_nccl()
+        self._nccl = "nccl" in dist.get_backend_config()
         self.device = "cuda" if self._nccl else "cpu"
 
     def vote(self, own: Vote) -> list[Vote]:
@@ -52,6 +53,7 @@ class Collectives:
     @hang_detector.scope("collective")
     def table(self, *numbers: int) -> list[list[int]]:
         """Every rank's numbers, by rank, in one all-reduce. Without any, it is a barrier."""
+        self.check_sound()  # The peers would take this rank's row for a sign that all is well.
         rows = [[0] * (1 + len(numbers))] * self.world_size
         rows[self.rank] = [1, *numbers]
         table = torch.tensor(rows, dtype=torch.int64, device=self.device)
@@ -64,7 +66,7 @@ class Collectives:
 
     def check_sound(self) -> None:
         """Raise if a result that this rank has got may be NCCL's garbage. No peer takes part."""
-        if self._nccl and (nccl_has_failed() or self._aborted.done()):
+        if nccl.in_use() and (nccl.has_failed() or self._aborted.done()):
             raise StaleRoundError("NCCL was aborted or timed out; join again")
 
     def gather(self, message: Any) -> list[Any]:
@@ -94,12 +96,14 @@ class Collectives:
     @hang_detector.scope("collective")
     def exchange(self, outgoing: Messages, incoming: Messages) -> None:
         """Send and receive, all at once. Each pair of ranks keeps its order."""
-        works: list[Any] = [dist.irecv(each, rank, tag=_BLOCK_TAG) for rank, each in incoming]
-        works += [dist.isend(each, rank, tag=_BLOCK_TAG) for rank, each in outgoing]
-        if any(each.is_cuda for _, each in (*incoming, *outgoing)):
-            for work in works:
+        ops = [dist.P2POp(dist.irecv, each, rank, tag=_BLOCK_TAG) for rank, each in incoming]
+        ops += [dist.P2POp(dist.isend, each, rank, tag=_BLOCK_TAG) for rank, each in outgoing]
+        if any(each.tensor.is_cuda for each in ops):
+            # A batch uses the group's communicator. Single calls would connect one for each pair.
+            for work in dist.batch_isend_irecv(ops):
                 work.wait()
-        elif works:
+        elif ops:
+            works: list[Any] = [each.op(each.tensor, each.peer, tag=_BLOCK_TAG) for each in ops]
             self._wait_aside(lambda: [work.wait(self._timeout) for work in works])
 
     @hang_detector.scope("collective")

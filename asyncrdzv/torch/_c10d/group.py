@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 
@@ -19,29 +18,15 @@ from asyncrdzv._runtime import bridge, log
 from asyncrdzv._runtime.time import Deadline, Duration, seconds
 from asyncrdzv._store.layout import Text
 from asyncrdzv.errors import ConfigError, StaleRoundError
-from asyncrdzv.torch._c10d import debug
-from asyncrdzv.torch._c10d.abort import (
-    abort_collectives,
-    abort_when_broken,
-    nccl_has_failed,
-    uses_nccl,
-)
+from asyncrdzv.torch._c10d import debug, nccl
+from asyncrdzv.torch._c10d.abort import abort_collectives, abort_when_broken
 from asyncrdzv.torch._c10d.failures import is_transport_error, may_be_a_collectives
 from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._c10d.interface import gloo_interface
 from asyncrdzv.torch._c10d.store import EtcdStore
+from asyncrdzv.torch._c10d.stuck import StuckWatch
 from asyncrdzv.torch._c10d.variables import round_variables
-from asyncrdzv.torch._compat import all_groups
-
-_NCCL_DEFAULTS = {
-    # After an error, abort the communicator and not the whole process.
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
-    # Do so at once, not after a minute's wait for debug dumps, and do not poll etcd for those.
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    # The watchdog would end the process over a CUDA error that an abort has caused.
-    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-}
+from asyncrdzv.torch._compat import all_groups, default_timeout
 
 _NO_INTERFACE = "/"
 
@@ -87,7 +72,7 @@ def default_group(
             _wait_until_all_are_connected()
         assert dist.group.WORLD is not None
         yield dist.group.WORLD
-        if dist.is_initialized() and (nccl_has_failed() or (aborted.done() and uses_nccl())):
+        if dist.is_initialized() and (nccl.has_failed() or (aborted.done() and nccl.in_use())):
             raise StaleRoundError("NCCL was aborted or timed out, so the last results may be wrong")
 
 
@@ -151,39 +136,38 @@ def open_group(
     *,
     abort_on_rejoin: bool,
     users_thread: threading.Thread | None = None,
+    save_if_stuck: Callable[[], bool] | None = None,
 ) -> Iterator[Future[None]]:
     """`process_group`, with a future that is done once the collectives are being aborted."""
-    if "nccl" in backend:
-        for name, value in _NCCL_DEFAULTS.items():
-            os.environ.setdefault(name, value)
+    nccl.configure(backend, timeout)
+    round, thread = handle_of(membership), users_thread or threading.current_thread()
     excepthook = sys.excepthook
     aborted: Future[None] = Future()
     until_the_end = contextlib.ExitStack()
     store = GroupStore.from_membership(membership)
     try:
+        stuck = StuckWatch(round, thread, timeout.total_seconds(), save_if_stuck)
+        until_the_end.enter_context(stuck.watching())
+        until_the_end.enter_context(default_timeout(timeout))
         until_the_end.enter_context(debug.noting_checkers())
         gloo_interface.use(route)
-        _start(handle_of(membership), store, backend, timeout)
+        _start(round, store, backend, timeout)
         debug.set_timeout(timeout)
         _let_go()
-        until_the_end.enter_context(round_variables(handle_of(membership)))
+        until_the_end.enter_context(round_variables(round))
         # A rank of the first release would not say where it is, and so pass for hung.
-        watch = (
-            contextlib.nullcontext()
-            if route.mixed
-            else hang_detector.watching(
-                handle_of(membership), users_thread or threading.current_thread()
-            )
-        )
-        with abort_when_broken(handle_of(membership), on_rejoin=abort_on_rejoin) as aborted, watch:
+        watch = contextlib.nullcontext() if route.mixed else hang_detector.watching(round, thread)
+        with abort_when_broken(round, on_rejoin=abort_on_rejoin) as aborted, watch:
             yield aborted
     except BaseException as error:
         # An aborted NCCL collective returns garbage, which may lead to any error at all.
-        garbage = isinstance(error, Exception) and aborted.done() and uses_nccl()
+        garbage = isinstance(error, Exception) and aborted.done() and nccl.in_use()
         broken = membership.state in ("broken", "over")
         lost = garbage or is_transport_error(error) or (broken and may_be_a_collectives(error))
         # Destroying is not enough to free the peers: a live DDP object keeps the connections.
         abort_collectives()
+        if isinstance(error, Exception) and nccl.in_use():
+            round.abandon()
         if lost:
             raise _CollectiveError(
                 f"a collective of round {membership.round} failed, most likely because a member "

@@ -1,28 +1,19 @@
-"""The watch for hung ranks in this process's group, and its look at the training thread."""
+"""The watch for hung ranks in this process's group."""
 
 import contextlib
-import re
-import sys
 import threading
-import traceback
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
-from asyncrdzv._protocol.stalls import RankActivity, WaitKind
+from asyncrdzv._protocol.stalls import RankActivity
 from asyncrdzv._rendezvous import RoundHandle
-from asyncrdzv._rendezvous.stalls import IdlePolicy, ThreadSample, Watchdog
+from asyncrdzv._rendezvous.stalls import IdlePolicy, Watchdog
 from asyncrdzv._runtime import bridge
 from asyncrdzv.errors import RendezvousError
-from asyncrdzv.torch._compat import COLLECTIVE_MODULES, all_groups, collectives_begun
+from asyncrdzv.torch._c10d import nccl
+from asyncrdzv.torch._c10d.sampling import Scope, ThreadSampler
+from asyncrdzv.torch._compat import collectives_begun
 
-_C10D = "torch.distributed.distributed_c10d"
-#: Its frames are the same for every rank, and would crowd out the user's.
-_OUR_PACKAGE = "asyncrdzv.torch."
-_MESSAGES = re.compile("send|recv|monitored_barrier")
 _TELL_SECONDS = 1.0
-
-#: Where the training thread is: in one of our own collectives, or in our own work, which is exempt.
-Scope = Literal["collective", "own work"] | None
 
 
 class HangDetector:
@@ -30,16 +21,16 @@ class HangDetector:
 
     def __init__(self) -> None:
         self.watchdog: Watchdog | None = None
-        self._scope: Scope = None
+        self.current_scope: Scope = None
         #: How many times all ranks have been level, and this rank's counts at the last of them.
         self._level: tuple[int, dict[str, int]] = 0, {}
 
     @contextlib.contextmanager
     def watching(self, round: RoundHandle, thread: threading.Thread) -> Iterator[None]:
         self._level = 0, {}
+        sampler = ThreadSampler(thread, nccl.Backlog())
         self.watchdog = watchdog = round.watchdog(
-            lambda: _look_at(thread.ident or 0, self._progress(), self._scope),
-            thread.native_id or 0,
+            lambda: sampler.sample(self._progress(), self.current_scope), thread.native_id or 0
         )
         with round.accompanied_by(watchdog.run):
             try:
@@ -52,11 +43,15 @@ class HangDetector:
 
     @contextlib.contextmanager
     def scope(self, scope: Scope) -> Iterator[None]:
-        outer, self._scope = self._scope, scope
+        outer, self.current_scope = self.current_scope, scope
         try:
             yield
         finally:
-            self._scope = outer
+            self.current_scope = outer
+
+    @property
+    def is_busy(self) -> bool:
+        return bool((watchdog := self.watchdog) and watchdog.phase == "busy")
 
     def leave_out_after(self, seconds: float) -> None:
         if self.watchdog:
@@ -109,33 +104,3 @@ class HangDetector:
 
 
 hang_detector = HangDetector()
-
-
-def _look_at(thread: int, counts: dict[str, int], scope: Scope) -> ThreadSample:
-    """Runs on the background loop, and so must not call any code of the user's."""
-    top = sys._current_frames().get(thread)  # noqa: SLF001
-    frames = list(traceback.walk_stack(top)) if top else []
-    modules = [frame.f_globals.get("__name__") for frame, _ in frames]
-    names = [frame.f_code.co_name for frame, _ in frames]
-    operation = next((n for n, m in zip(names[::-1], modules[::-1], strict=True) if m == _C10D), "")
-    place: WaitKind
-    if scope == "collective":
-        place, operation = "collective", "asyncrdzv"
-    elif operation:
-        place = "message" if _MESSAGES.search(operation) else "collective"
-    elif top and (COLLECTIVE_MODULES.match(str(modules[0])) or "wait" in top.f_code.co_names):
-        place = "perhaps"
-    else:  # NCCL returns at once, and the wait comes wherever a result is needed.
-        place = "perhaps" if any("nccl" in each for each in all_groups().values()) else "elsewhere"
-    return ThreadSample(
-        place,
-        operation,
-        counts,
-        [
-            (frame.f_code.co_filename, line, frame.f_code.co_name)
-            for (frame, line), module in zip(frames, modules, strict=True)
-            if not str(module).startswith(_OUR_PACKAGE)
-        ],
-        top and top.f_lasti,
-        exempt=scope == "own work",
-    )

@@ -8,6 +8,7 @@ agents' subclasses.
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch.distributed.elastic.agent.server import (
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
+from asyncrdzv._agent import stranded
 from asyncrdzv.torch._compat import AGENT_ASSIGN, AGENT_MONITOR, AGENT_STOP
 
 
@@ -33,6 +35,7 @@ class Agent:
         self.spec = agent.get_worker_group().spec
         #: Whether its workers have all ended well.
         self.succeeded = False
+        self._closed = threading.Event()
 
     @classmethod
     def calling(cls, handler: RendezvousHandler) -> "Agent | None":
@@ -84,6 +87,20 @@ class Agent:
                 stop(*args, **kwargs)
 
         setattr(self._agent, AGENT_STOP, shutdown)
+
+    def kill_stranded(self, round_is_broken: Callable[[], bool]) -> None:
+        """From now on until `close`. It takes a thread, since the agent's own waits for them."""
+
+        def watch() -> None:
+            workers = stranded.StrandedWorkers()
+            while not self._closed.wait(stranded.LOOK_SECONDS):
+                pids = [each.id for each in self._agent.get_worker_group().workers if each.id]
+                workers.look(pids, round_is_broken=round_is_broken())
+
+        threading.Thread(target=watch, name="asyncrdzv-stranded", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
 
 
 def _first_failure(result: RunResult) -> tuple[str, int]:

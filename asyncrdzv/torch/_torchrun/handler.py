@@ -127,6 +127,7 @@ class Handler(RendezvousHandler):
         os.environ[NNODES_VARIABLE] = f"{self._parameters.min_nodes}:{self._parameters.max_nodes}"
         agent.watch_workers(self._is_excused)
         agent.watch_signals(self._announce_stop)
+        agent.kill_stranded(lambda: bool((now := self._membership) and now.state == "broken"))
         handle_of(self._rendezvous).exit_intent.on_drain = lambda: os.kill(
             os.getpid(), signal.SIGTERM
         )
@@ -190,6 +191,8 @@ class Handler(RendezvousHandler):
 
     def _close(self, *, signalled: bool) -> bool:
         atexit.unregister(self._close)
+        if self._agent:
+            self._agent.close()
         node, succeeded = handle_of(self._rendezvous), bool(self._agent and self._agent.succeeded)
         done = self._membership if succeeded or not self._agent else None
         try:

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 from asyncrdzv import StaleRoundError
 from asyncrdzv._rendezvous.progress import JobProgress
 from asyncrdzv.torch import ElasticSampler, ElasticState, _compat, process_group, run_elastic
-from asyncrdzv.torch._c10d import abort
 from tests.torch.nodes import LONG, die, first_to_speak, job, total
 
 
@@ -178,7 +177,7 @@ def with_a_watchdog_that_gives_up_beside_gloo(pipe, url, name):
     error = SimpleNamespace(name="SUCCESS")
     nccl = mock.Mock(_get_backend=lambda device: SimpleNamespace(get_error=lambda: error))
     real = _compat.all_groups
-    abort.uses_nccl, _compat.all_groups = lambda: True, lambda: real() | {nccl: "cuda:nccl"}
+    _compat.all_groups = lambda: real() | {nccl: "cuda:nccl"}
     with job(url, 2, node_id=name) as rendezvous, process_group(rendezvous.join(), timeout=LONG):
         if name == "b":
             pipe.recv()
