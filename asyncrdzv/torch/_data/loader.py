@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, SupportsFloat, cast
 
+import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from asyncrdzv.errors import ConfigError
@@ -102,7 +103,9 @@ class ElasticLoader:
         if self._count_items is None:
             return step
         counts = [float(self._count_items(batch)) for batch, _ in step]
-        even_share = (sum_of_ranks(sum(counts)) or 1) / self._micro_batches.world_size
+        # The mean over all ranks, which is the same whether or not some have the same samples.
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        even_share = (sum_of_ranks(sum(counts)) or 1) / ranks
         return [(batch, count / even_share) for (batch, _), count in zip(step, counts, strict=True)]
 
 

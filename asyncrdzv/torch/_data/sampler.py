@@ -14,6 +14,7 @@ from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._data import accelerated, workers
 from asyncrdzv.torch._data.epoch_end import EpochEnd, remove_spent_hooks
+from asyncrdzv.torch._data.place import data_place
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class ElasticSampler(Sampler[list[int]]):
         drop_last: Leave out the samples that do not fill a batch. By default they are spread
             over the epoch's last steps.
         num_replicas: The world size. By default that of the process group at the time, or 1.
+            The ranks of an attached model's tensor-parallel group count as one.
         rank: This process's rank; give it together with `num_replicas`.
 
     Attributes:
@@ -185,9 +187,7 @@ class ElasticSampler(Sampler[list[int]]):
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
 
     def _rank_and_world_size(self) -> tuple[int, int]:
-        if self._place:
-            return self._place
-        return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        return self._place or data_place(binding=True)
 
     def _steps(self, left: int) -> int:
         return left // self.batch_size or int(left > 0 and not self.drop_last)

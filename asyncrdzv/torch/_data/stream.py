@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch.distributed as dist
 from torch.utils.data import default_collate
 
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._data import hugging_face
 from asyncrdzv.torch._data.lane import Lanes, Place
+from asyncrdzv.torch._data.place import data_place
 from asyncrdzv.torch._data.pooling import pool
 from asyncrdzv.torch._data.sampler import samplers, whole
 from asyncrdzv.torch._data.share_reader import ShareReader
@@ -81,7 +81,7 @@ class ElasticStream:
         self._reader: ShareReader | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        share = self._share()
+        share = self._share(binding=True)
         if self.batch_size < share.ranks:
             raise ConfigError(
                 f"a global batch of {self.batch_size} leaves some of the {share.ranks} ranks "
@@ -136,9 +136,9 @@ class ElasticStream:
         """A copy is at the same place, and opens the lanes for itself."""
         return vars(self) | {"_reached": dict(self._reached), "_reader": None}
 
-    def _share(self) -> Share:
+    def _share(self, *, binding: bool = False) -> Share:
         if self.num_replicas is None and self.rank is None:
-            place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+            place = data_place(binding=binding)
         else:
             place = whole("rank", self.rank), whole("num_replicas", self.num_replicas, least=1)
         if place[0] >= place[1]:

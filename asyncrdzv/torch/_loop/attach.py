@@ -14,6 +14,7 @@ from asyncrdzv.errors import ConfigError, StateLostError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.hangs import hang_detector
 from asyncrdzv.torch._checksum import block_checksum
+from asyncrdzv.torch._loop import tensor_parallel
 from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._loop.loading import read_shards
 from asyncrdzv.torch._snapshot.transfer import Send, transfer
@@ -64,6 +65,9 @@ class Attachments:
             raise
         registry.own_samplers()
         if sharded:
+            settings = handle_of(self._membership).settings
+            together = tensor_parallel.find_group(registry.attached, sharded, settings, group)
+            tensor_parallel.share_inputs(together, group)
             self._shards.place(sharded, self._hosts, group)
             hang_detector.protect(self._shards.holders())
         saved = [name for name in objects if name in registry.pending_names]

@@ -11,6 +11,7 @@ from asyncrdzv._rendezvous import RoundHandle
 from asyncrdzv._runtime import log
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import checksum
+from asyncrdzv.torch._data.place import data_place
 from asyncrdzv.torch._data.sampler import samplers
 from asyncrdzv.torch._snapshot.store import LiveState
 from asyncrdzv.torch._state.details import is_loader, named_parameters, parts_of
@@ -36,10 +37,10 @@ class Pitfalls:
     def draws(self, now: RandomState) -> int:
         """A checksum of what this rank has drawn since the last call, or 0 if that is no matter."""
         before, self._random = self._random, now
-        # A sampler of ours gives each rank its own data, whatever the seeds.
-        return (
-            now.drawn_since(before) if before and not (samplers or "draws" in self._warned) else 0
-        )
+        # A sampler of ours gives each rank its own data, whatever the seeds. And the ranks of a
+        # lone tensor-parallel group should draw the same.
+        is_harmless = samplers or data_place()[1] == 1 or "draws" in self._warned
+        return now.drawn_since(before) if before and not is_harmless else 0
 
     def note_draws(self, *, same: bool) -> None:
         self._same_draws = self._same_draws + 1 if same else 0
@@ -48,7 +49,8 @@ class Pitfalls:
                 "draws",
                 "all ranks draw the same random numbers in every step, so they may all train on "
                 "the same batches. There is no RANK before run_elastic: use an ElasticSampler, or "
-                "seed with membership.rank inside `train` while state.commits is 0",
+                "seed with membership.rank inside `train` while state.commits is 0, or under "
+                "tensor parallelism with the mesh's data-parallel rank",
             )
 
     def check_weights(self, weights: "WeightWatch", commit: int) -> None:
