@@ -18,14 +18,18 @@ _PIECE_BYTES = 2**26
 Known = dict[tuple[int, int], int]
 
 
+def span_of(block: torch.Tensor) -> tuple[int, int]:
+    return block.data_ptr(), block.nbytes
+
+
 def block_checksum(block: torch.Tensor, known: Known | None = None) -> int:
-    """63 bits, so that it fits in a tensor."""
-    known, place = {} if known is None else known, (block.data_ptr(), block.numel())
+    """Of the memory that a dense tensor fills. It has 63 bits, so that it fits in a tensor."""
+    known, place = {} if known is None else known, span_of(block)
     if place not in known:
         digest = xxhash.xxh3_64()
-        for piece in block.split(_PIECE_BYTES) if block.is_cuda else [block]:
+        for piece in [block] if block.is_cpu else memory_of(block).split(_PIECE_BYTES):
             piece = piece.cpu()
-            digest.update((ctypes.c_char * piece.numel()).from_address(piece.data_ptr()))
+            digest.update((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr()))
         known[place] = digest.intdigest() >> 1
     return known[place]
 
@@ -86,4 +90,4 @@ def _describe_tensor(tensor: torch.Tensor, known: Known | None) -> str:
         if not is_dense(tensor):
             tensor = tensor.contiguous()
     strides = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-    return f"{tensor.dtype}{tensor.shape}{strides}{block_checksum(memory_of(tensor), known)}"
+    return f"{tensor.dtype}{tensor.shape}{strides}{block_checksum(tensor, known)}"

@@ -106,6 +106,21 @@ def module_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     return [module._modules, module._parameters, module._buffers]
 
 
+def loading_code(value: Any) -> list[Any]:
+    """The methods and hooks that save and load an object, without those of its children."""
+    methods = ["state_dict", "load_state_dict"]
+    hooks: list[Any] = []
+    if isinstance(value, torch.nn.Module):
+        methods += "_load_from_state_dict", "set_extra_state"
+        hooks += value._load_state_dict_pre_hooks, value._load_state_dict_post_hooks
+    elif isinstance(value, torch.optim.Optimizer):
+        methods.append("__setstate__")
+        # A wrapper, such as Accelerate's, has no hooks of its own.
+        tables = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+        hooks += (getattr(value, name, {}) for name in tables)
+    return [getattr(value, name) for name in methods] + [h for each in hooks for h in each.values()]
+
+
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

@@ -55,6 +55,7 @@ class Trainer:
                     state.commit()
                     commits.append(now() - start)
             if len(regroups) <= repeats:
+                state.commit()  # Or the job would give up.
                 dist.barrier()
                 left = now()
                 raise StaleRoundError("regroup")

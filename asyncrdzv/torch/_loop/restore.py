@@ -27,6 +27,7 @@ from asyncrdzv.torch._checksum import Known, block_checksum, checksum
 from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._loop.loading import together, wait_for_storage
 from asyncrdzv.torch._loop.preemption import Preempted
+from asyncrdzv.torch._snapshot.early_sums import EarlySums
 from asyncrdzv.torch._snapshot.shards import ShardSet
 from asyncrdzv.torch._snapshot.transfer import Send, transfer
 from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
@@ -53,8 +54,10 @@ class Recovery:
     that fails at any point can simply be made again.
     """
 
-    def __init__(self, round: RoundHandle, group: Collectives, context: RunContext) -> None:
-        self._round, self._group, self._context = round, group, context
+    def __init__(
+        self, round: RoundHandle, group: Collectives, context: RunContext, sums: EarlySums
+    ) -> None:
+        self._round, self._group, self._context, self._sums = round, group, context, sums
         self._store, self._registry = context.store, context.registry
         self._folder = context.writer.folder if context.writer else None
         #: On rank 0: the checkpoint that it has read, and each rank's random numbers in it.
@@ -224,17 +227,20 @@ class Recovery:
         context, store, me = self._context, self._store, self._round.rank
         context.retries.pool(plan.commits, [each.failures for each in ranks])
         replicas, checking = context.replicas, Checking(min(each.checking for each in ranks))
-        known: Known = {}
+        known, present = self._sums.take()
         saved = store.sums(known) if me in plan.up_to_date else None
         replicas.begin_round(checking)
         compares = checking and len(plan.up_to_date) > 1
         if compares and replicas.compare(self._round, self._group, saved, in_recovery=True):
             return NotRestored()
         replicas.begin_round(checking)  # Whatever has differed is about to be equal.
-        sums = store.roll_back(saved, known) if me in plan.up_to_date else None
-        if len(ranks) > 1 and (refusal := self._make_equal(plan, sums, known)):
-            return refusal
+        sums = store.roll_back(saved, known, present) if me in plan.up_to_date else None
+        replaced = len(ranks) > 1 and self._make_equal(plan, sums, known)
+        if isinstance(replaced, NotRestored):
+            return replaced
         context.pitfalls.check_objects(self._registry.values, self._round, self._group)
+        if replaced:  # After the collectives, so that the others need not wait for this copy.
+            store.keep()
         self._note_shards(plan.shards_in)
         store.shards.keep_only(store.inventory().shard_commit)
         if ranks[plan.source].loaded:
@@ -254,13 +260,16 @@ class Recovery:
         context.holders_due = context.storage_due = None
         return None
 
-    def _make_equal(self, plan: Restore, sums: Sums | None, known: Known) -> NotRestored | None:
-        """Give the source's live state to each rank whose own differs, and check the results."""
+    def _make_equal(self, plan: Restore, sums: Sums | None, known: Known) -> NotRestored | bool:
+        """Give the source's live state to each rank whose own differs, and check the results.
+
+        If all are right, it returns whether this rank is one of those.
+        """
         group, me, source = self._group, self._round.rank, plan.source
         live = None if sums is None else self._registry.pack(self._registry.capture()[0])
         digests = group.gather(checksum([sums, live.layout.outline[HEADER]]) if live else None)
         if not (stale := [r for r, digest in enumerate(digests) if digest != digests[source]]):
-            return None
+            return False
         self._transfer(plan, stale, live, known)
         data = bytearray(json.dumps([*_as_text(sums).items()]).encode()) if me == source else None
         data, failure = group.broadcast_bytes(data, source), None
@@ -277,9 +286,7 @@ class Recovery:
             log.warning("%s has diverged: its checksum differs, so it leaves", self._name(rank))
         if wrong:
             return _refused(failure) if failure else NotRestored()
-        if me in stale:
-            self._store.keep()
-        return None
+        return me in stale
 
     def _transfer(self, plan: Restore, stale: list[int], live: Packed | None, known: Known) -> None:
         """Send the source's blocks to the `stale` ranks, except those that they have."""

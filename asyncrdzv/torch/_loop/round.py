@@ -32,6 +32,7 @@ from asyncrdzv.torch._loop.pitfalls import WeightWatch
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._loop.restore import NotRestored, Recovery
 from asyncrdzv.torch._snapshot.background import BackgroundGroup
+from asyncrdzv.torch._snapshot.early_sums import EarlySums
 
 _BUG_SECONDS = 1.0
 _PULSE_SECONDS = 0.1
@@ -167,6 +168,7 @@ class TrainingRound:
     ) -> tuple[RoundEnd, Exception | None]:
         context, round, config = self._context, self._round, self._context.config
         context.holders.offer(round)
+        sums = EarlySums(context.store, context.registry.values)
         with context.preemption.interruptible(grace):
             route = find_route(
                 round, config.backend, config.timeout, (PROTOCOL, context.store.token)
@@ -181,7 +183,7 @@ class TrainingRound:
         hang_detector.enter("starting")
         hang_detector.leave_out_after(config.hang_timeout or math.inf)
         with hang_detector.scope("own work"):
-            restored = Recovery(round, self._group, context).run()
+            restored = Recovery(round, self._group, context, sums).run()
         if isinstance(restored, NotRestored):
             self._leave_together()
             return restored

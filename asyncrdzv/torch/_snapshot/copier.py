@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from asyncrdzv.torch._snapshot.frozen import FrozenTensors, span_of
+from asyncrdzv.torch._checksum import span_of
+from asyncrdzv.torch._snapshot.frozen import FrozenTensors
 from asyncrdzv.torch._snapshot.live_weights import LiveWeights
 from asyncrdzv.torch._snapshot.offload import Offload
 from asyncrdzv.torch._snapshot.pool import BufferPool, kind_of

@@ -7,7 +7,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from asyncrdzv.torch._checksum import block_checksum
+from asyncrdzv.torch._checksum import block_checksum, span_of
 from asyncrdzv.torch._snapshot.guard import MutationGuard, plain_parts
 from asyncrdzv.torch._state.details import Values, named_parameters, parts_of
 from asyncrdzv.torch._state.registry import StateRegistry
@@ -164,10 +164,6 @@ def frozen_blocks(
             if theirs and span_of(block) in spans and len(block) == layout.sizes[theirs.block]:
                 blocks[theirs.block] = block
     return blocks
-
-
-def span_of(tensor: torch.Tensor) -> Span:
-    return tensor.data_ptr(), tensor.nbytes
 
 
 def _equal(live: torch.Tensor, copy: torch.Tensor) -> bool:

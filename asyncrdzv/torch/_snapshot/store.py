@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -13,16 +13,17 @@ from asyncrdzv._runtime import log
 from asyncrdzv._training.commit import KeepPlan
 from asyncrdzv._training.inventory import CommitId, RankInventory
 from asyncrdzv.torch._c10d.collectives import Collectives
-from asyncrdzv.torch._checksum import Known
+from asyncrdzv.torch._checksum import Known, span_of
 from asyncrdzv.torch._snapshot.background import BackgroundGroup, BackgroundPeers
 from asyncrdzv.torch._snapshot.copier import Copier
-from asyncrdzv.torch._snapshot.frozen import frozen_blocks, span_of
+from asyncrdzv.torch._snapshot.frozen import frozen_blocks
 from asyncrdzv.torch._snapshot.guard import MutationGuard
 from asyncrdzv.torch._snapshot.live_weights import LiveWeights, with_step
 from asyncrdzv.torch._snapshot.pool import BufferPool, kind_of, large_blocks
 from asyncrdzv.torch._snapshot.shards import Part, ShardSet, ShardStore, copy_parts
 from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
 from asyncrdzv.torch._state.details import Structure, drop_half_step
+from asyncrdzv.torch._state.loader import loads_plainly
 from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._state.registry import HEADER, StateRegistry
 from asyncrdzv.torch._tensors.packing import Layout, Packed
@@ -293,21 +294,32 @@ class SnapshotStore:
     def live_sums(self, known: Known | None = None) -> Sums:
         return sums_of(_without_header(self._registry.capture()[0]), known)
 
-    def roll_back(self, saved: Sums | None = None, known: Known | None = None) -> Sums:
+    def roll_back(
+        self, saved: Sums | None = None, known: Known | None = None, present: Known | None = None
+    ) -> Sums:
         """Make the live state the snapshot's again, check that, and return its checksums.
 
-        `saved` and `known` spare it work, if the caller has asked for `sums` already.
+        `saved` and `known` spare it work, if the caller has asked for `sums` already. So
+        does `present`, which has checksums of live tensors that have not been written to since.
         """
         if not (snapshot := self.snapshot):
             return {}
-        known = {} if known is None else known
+        known, present = {} if known is None else known, present or {}
         saved = saved or self.sums(known) or {}
         drop_half_step(self._registry.values)  # The gradients make room for what the load needs.
         self._registry.restore_structure(snapshot.structure)
-        with self.loading(snapshot.packed.layout, dict(enumerate(snapshot.packed.blocks))):
+        sources = dict(enumerate(snapshot.packed.blocks))
+        sums = {i: known[span_of(each)] for i, each in sources.items() if span_of(each) in known}
+
+        def is_there(index: int, block: torch.Tensor) -> bool:
+            return index in sums and present.get(span_of(block)) == sums[index]
+
+        with self.loading(snapshot.packed.layout, sources, is_there=is_there) as blocks:
             pass
         self._registry.set_pending(snapshot.packed)
-        if self._weights.shared:  # The load may have written to that memory.
+        if all(map(loads_plainly, self._registry.values.values())):
+            known.update({span_of(blocks[index]): each for index, each in sums.items()})
+        elif self._weights.shared:  # The load may have written to that memory.
             known.clear()
         live = self.live_sums(known)
         # On the way out, a round's objects are still attached, and are not loaded.
@@ -320,11 +332,17 @@ class SnapshotStore:
 
     @contextlib.contextmanager
     def loading(
-        self, layout: Layout, known: Mapping[int, torch.Tensor], *, own: bool = True
+        self,
+        layout: Layout,
+        known: Mapping[int, torch.Tensor],
+        *,
+        own: bool = True,
+        is_there: Callable[[int, torch.Tensor], bool] = lambda *_: False,
     ) -> Iterator[list[torch.Tensor]]:
         """Load a state into the live objects. The block fills the memory that is not `known`.
 
         `own` says that this process has been at that commit, and so has its structure.
+        `is_there` says that some live memory has the values of the block with that index already.
         """
         live, pending = self._registry.destinations(layout)
         is_own_copy = self._snapshot is not None and layout is self._snapshot.packed.layout
@@ -341,7 +359,8 @@ class SnapshotStore:
             self._weights.wait_for_pins()
             self._snapshot = None
         for index in known.keys() & stale:
-            blocks[index].copy_(known[index])
+            if not (index in live and is_there(index, live[index])):
+                blocks[index].copy_(known[index])
         yield blocks
         self._registry.adopt(Packed(layout, blocks), own=own)
 

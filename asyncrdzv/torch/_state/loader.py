@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from asyncrdzv.errors import ConfigError
+from asyncrdzv.torch._compat import loading_code
 from asyncrdzv.torch._state import details, placement
 from asyncrdzv.torch._state.details import has_state
 from asyncrdzv.torch._state.sharded import Stub, box_of
@@ -61,9 +62,13 @@ def load(
         slots = placement.find_slots(modules, given)
         parted = placement.rebind(slots, layout, tree, ties, resize=resize)
         given = {path: tensor for path, tensor in given.items() if path not in parted}
-    for name in modules:
-        _load_object(values, name, tree[name], saved)
-        _complete_subclasses(modules[name], tree[name])
+    for name, module in modules.items():
+        # torch would copy each tensor onto itself, and go through all keys for each child.
+        if layout and loads_plainly(module) and placement.is_in_place(module, tree[name]):
+            torch.autograd.graph.increment_version([*module.parameters(), *module.buffers()])
+        else:
+            _load_object(values, name, tree[name], saved)
+            _complete_subclasses(module, tree[name])
     plain = {name: value for name, value in tree.items() if name not in objects}
     plain = _load_plain(plain, details.named_parameters(values), given, ties)
     # Optimizers come after the parameters that they hold.
@@ -78,6 +83,13 @@ def load(
         details.restore_modes(objects | plain, saved)
         details.restore_epochs(objects, saved)
     return plain
+
+
+def loads_plainly(value: Any) -> bool:
+    """Whether only code of torch's or ours runs in its load, which so changes no tensor's value."""
+    parts = value.modules() if isinstance(value, Module) else [value] * has_state(value)
+    origins = {getattr(each, "__module__", "") for part in parts for each in loading_code(part)}
+    return all(str(each).startswith(("torch.", "asyncrdzv.torch.")) for each in origins)
 
 
 def bind_shards(name: str, live: Any, saved: Any, unfilled: dict[str, torch.Tensor]) -> Any:

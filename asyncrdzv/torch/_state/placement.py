@@ -16,7 +16,7 @@ from asyncrdzv.torch._tensors.packing import (
     memory_of,
     pack,
 )
-from asyncrdzv.torch._tensors.tree import Path, is_tensor, leaves
+from asyncrdzv.torch._tensors.tree import Path, is_dtensor, is_tensor, leaves, local_of
 
 
 class Slot(NamedTuple):
@@ -118,6 +118,16 @@ def add_buffers(module: Module, saved: Mapping[str, Any], parameters: set[str]) 
             module.get_submodule(prefix).register_buffer(name, tensor)
         except (AttributeError, KeyError):
             continue  # It is more than a buffer that is missing, as loading will say.
+
+
+def is_in_place(module: Module, saved: Mapping[str, Any]) -> bool:
+    """Whether `saved` is the very memory of the module's own state."""
+    live = module.state_dict(keep_vars=True)
+    return live.keys() == saved.keys() and all(
+        is_tensor(own := local_of(live[key]) if is_dtensor(live[key]) else live[key])
+        and _same_memory(local_of(each) if is_dtensor(each) else each, own)
+        for key, each in saved.items()
+    )
 
 
 def _form(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -59,7 +59,7 @@ def targets_of(tensors: Mapping[str, torch.Tensor]) -> Targets:
 def sharding_of(tensors: Mapping[str, Any]) -> tuple[Sharding, list[Cell]]:
     """How the tensors are divided, and this rank's cell in each kind of them."""
     numbers: dict[object, int] = {}
-    kinds, cuts, cells = {}, [], []
+    kinds, cuts, cells = {}, list[Cuts](), []
     for key in sorted(tensors):
         tensor = tensors[key]
         kind = (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None

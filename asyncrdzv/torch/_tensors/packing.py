@@ -172,8 +172,10 @@ def span(tensor: torch.Tensor) -> int:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its elements fill their memory, in whatever order."""
+    if tensor.is_contiguous():
+        return True
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
+    return tensor.permute(order).is_contiguous()
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -198,7 +200,8 @@ def _overlapping(tensors: list[torch.Tensor]) -> list[tuple[int, int, list[int]]
     for device, storage, start, index in sorted(places):
         end = start + span(tensors[index])
         if (device, storage) == last and start < runs[-1][1]:
-            runs[-1] = runs[-1][0], max(end, runs[-1][1]), [*runs[-1][2], index]
+            runs[-1][2].append(index)
+            runs[-1] = runs[-1][0], max(end, runs[-1][1]), runs[-1][2]
         else:
             runs.append((start, end, [index]))
         last = device, storage
