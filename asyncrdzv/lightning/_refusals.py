@@ -10,7 +10,9 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Str
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 
+from asyncrdzv import ConfigError
 from asyncrdzv._adapters.refusals import check_sharded, refuse, refuse_with_rendezvous
+from asyncrdzv._adapters.saving import looks_like_a_url
 from asyncrdzv._adapters.trees import check_loadable
 
 _CALLBACKS = {
@@ -56,8 +58,14 @@ def check_fit(trainer: Trainer, module: LightningModule) -> None:
         refuse("automatic_optimization=False", "the gradients are accumulated for you")
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
         refuse("training_step(dataloader_iter)", "the batches are dealt out for you")
-    is_sharded = isinstance(trainer.strategy, ModelParallelStrategy)
-    if is_sharded and get_protocol(trainer.default_root_dir) != "file":
+    root = trainer.default_root_dir
+    is_url = get_protocol(root) != "file"
+    if not (is_url or root.startswith("file:")) and looks_like_a_url(root):
+        raise ConfigError(
+            "default_root_dir looks like a URL, but Lightning would make a local folder of it; "
+            "give a URL as a str, like s3://bucket/folder"
+        )
+    if is_url and isinstance(trainer.strategy, ModelParallelStrategy):
         why = "Lightning writes shards only to a file system"
         refuse("ModelParallelStrategy and a URL as default_root_dir", why, "use a shared folder")
 

@@ -144,6 +144,12 @@ def hide_worker() -> int:
     return number
 
 
+def place_in_file(file: str, start: int, length: int) -> Any:
+    """Where a chunk is, as the `.metadata` of a distributed checkpoint has it."""
+    module = importlib.import_module("torch.distributed.checkpoint.filesystem")
+    return module._StorageInfo(file, start, length)
+
+
 def import_dynamo() -> None:
     """Make the slow import that DDP and the first optimizer would."""
     importlib.import_module("torch._dynamo")

@@ -9,6 +9,7 @@ from transformers import Trainer, TrainingArguments
 
 from asyncrdzv import BlockingRendezvous
 from asyncrdzv._adapters.refusals import refuse, refuse_with_rendezvous
+from asyncrdzv._adapters.saving import looks_like_a_url
 from asyncrdzv._adapters.streams import check_dataset
 from asyncrdzv.transformers import _trl
 
@@ -19,6 +20,9 @@ _SHARDS = "it shards the state, which then fits only one world size"
 
 def check_arguments(args: TrainingArguments, in_process: bool) -> None:
     """Before `Trainer` acts on them."""
+    if looks_like_a_url(str(args.output_dir)):
+        why = "Trainer would make a local folder of that name"
+        refuse("a URL as output_dir", why, "use a folder that all hosts share")
     accumulation = args.accelerator_config.gradient_accumulation_kwargs or {}  # type: ignore[union-attr]
     fsdp = args.fsdp_config if args.fsdp and isinstance(args.fsdp_config, dict) else {}
     strategy = args.train_sampling_strategy

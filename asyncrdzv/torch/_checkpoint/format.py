@@ -28,7 +28,7 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._checkpoint import chunks
 from asyncrdzv.torch._checkpoint.chunks import Chunk
 from asyncrdzv.torch._checkpoint.storage import Directory, open_storage
-from asyncrdzv.torch._compat import METADATA_GLOBALS
+from asyncrdzv.torch._compat import METADATA_GLOBALS, place_in_file
 from asyncrdzv.torch._snapshot.shards import Part
 from asyncrdzv.torch._state.registry import HEADER
 from asyncrdzv.torch._state.sharded import Stub, Targets, box_of
@@ -205,7 +205,7 @@ def _metadata(planner: Any, layout: Layout, files: Sequence[DataFile]) -> Any:
     for file in files:
         for key, offsets, sizes, start, length, _ in file.chunks:
             if (index := MetadataIndex(key, offsets)) not in places:
-                places[index] = dcp.filesystem._StorageInfo(file.name, start, length)  # noqa: SLF001
+                places[index] = place_in_file(file.name, start, length)
                 if offsets is not None:
                     region = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
                     values[key].chunks.append(region)
