@@ -11,13 +11,18 @@ from torch.utils.data import DataLoader, TensorDataset
 from asyncrdzv import BlockingRendezvous, StateMismatchError
 from asyncrdzv._runtime import handle_of
 from asyncrdzv.torch import ElasticSampler, ElasticState, run_elastic
+from tests.torch import nccl_stand_in
 from tests.torch.nodes import total
 
 SAMPLES, FEATURES, BATCH = 101, 8, 13
 
 
-def learner(journal, url, name, least, most, *, timeout, steps=None, **settings):
+def learner(journal, url, name, least, most, *, timeout, steps=None, nccl=False, **settings):
     """Makes so many `steps` at full speed, or else ten a second until `stop_file` exists."""
+    backend = None
+    if nccl:
+        nccl_stand_in.install()
+        backend = nccl_stand_in.WITH_GLOO
     torch.manual_seed(0)
     inputs = torch.randn(SAMPLES, FEATURES, dtype=torch.float64)
     data = TensorDataset(inputs, inputs.sum(1, keepdim=True).sin())
@@ -54,7 +59,7 @@ def learner(journal, url, name, least, most, *, timeout, steps=None, **settings)
     settings = {"run_id": "job", "min_nodes": least, "max_nodes": most} | settings
     rendezvous = BlockingRendezvous(url, node_id=name, join_timeout=None, **settings)
     try:
-        weights = run_elastic(rendezvous, train, state, timeout=timeout)
+        weights = run_elastic(rendezvous, train, state, timeout=timeout, backend=backend)
     except SystemExit as error:
         journal.note(name, "exited", code=error.code)
     except StateMismatchError:

@@ -34,15 +34,20 @@ def faults(arguments):
     return all(list(map(one, arguments.seeds)))
 
 
-def weights(arguments):
+def weights(arguments, **settings):
     def one(seed):
-        history, violations = training.run(seed, arguments.training_faults)
+        history, violations = training.run(seed, arguments.training_faults, **settings)
         kinds = Counter(each["name"] for each in history if each["op"] == "fault")
         steps = max((each["step"] for each in history if each["op"] == "step"), default=0)
         print(f"seed {seed}: {kinds.total()} faults {dict(kinds)}\n{steps} steps")
         return _passed(history, violations)
 
     return all(list(map(one, arguments.seeds)))
+
+
+def nccl(arguments):
+    """`weights`, on NCCL's stand-in."""
+    return weights(arguments, nccl=True)
 
 
 def load(arguments):
@@ -92,20 +97,20 @@ async def expiry(arguments):
 
 def main():
     # Growth goes first, since the memory that the faults' history leaves free would hide it.
-    parts = {part.__name__: part for part in (growth, faults, weights, load, expiry)}
+    parts = {part.__name__: part for part in (growth, faults, weights, nccl, load, expiry)}
     parser = argparse.ArgumentParser(prog="python -m tests.faults.soak", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=parts, default=list(parts), help="these parts")
-    add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="for `faults` and `weights`")
+    add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="for the parts with faults")
     add("--faults", type=int, default=340, help="for each seed of `faults`")
-    add("--training-faults", type=int, default=len(training.DECK), help="likewise, of `weights`")
+    add("--training-faults", type=int, default=len(training.DECK), help="likewise, for training")
     add("--seconds", type=int, default=60, help="how long `load` lasts")
     add("--busy-loops", type=int, default=2 * os.cpu_count(), help="how many `load` runs")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
     if reason := obstacle():
-        print(f"{reason}\nSo `faults` runs on loopback, and `weights` and `load` are skipped.")
-        del parts["weights"], parts["load"]
+        print(f"{reason}\nSo `faults` runs on loopback, and the training is skipped.")
+        del parts["weights"], parts["nccl"], parts["load"]
     failed = []
     for name, part in parts.items():
         if name in arguments.only:

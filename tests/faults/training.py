@@ -219,7 +219,7 @@ def disturbed(disturb, **settings):
             return training.check()
 
 
-def run(seed, count, deck=DECK):
+def run(seed, count, deck=DECK, **settings):
     def inject(training):
         rng = random.Random(seed)
         for fault in harness.schedule(seed, count, deck):
@@ -239,7 +239,7 @@ def run(seed, count, deck=DECK):
                 "", "told", name=fault, victims=victims, new=sorted(new), rounds=endings
             )
 
-    return disturbed(inject)
+    return disturbed(inject, **settings)
 
 
 def _history(pipe, url):

@@ -19,6 +19,7 @@ from asyncrdzv._training.inventory import PROTOCOL, foreign_ranks
 from asyncrdzv._training.lifecycle import RoundEnd
 from asyncrdzv.errors import ConfigError, RendezvousError
 from asyncrdzv.torch import _compat
+from asyncrdzv.torch._c10d import nccl
 from asyncrdzv.torch._c10d.abort import abort_collectives
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._c10d.failures import classify
@@ -33,6 +34,7 @@ from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._loop.restore import NotRestored, Recovery
 from asyncrdzv.torch._snapshot.background import BackgroundGroup
 from asyncrdzv.torch._snapshot.early_sums import EarlySums
+from asyncrdzv.torch._state.details import named_parameters
 
 _BUG_SECONDS = 1.0
 _PULSE_SECONDS = 0.1
@@ -92,6 +94,8 @@ class TrainingRound:
         if failure := self._context.replicas.failure:
             end, error = RoundEnd.INTERRUPTED, failure
         self._weights = WeightWatch({})  # An error's traceback may keep this round alive.
+        if error or end is RoundEnd.FAILED:
+            self._round.abandon()
         return self._result._replace(end=end, error=error)
 
     @hang_detector.scope("own work")
@@ -176,10 +180,17 @@ class TrainingRound:
             if route.protocols:
                 return self._refuse(route.protocols)
             group = open_group(
-                self._membership, config.backend, config.timeout, route, abort_on_rejoin=True
+                self._membership,
+                config.backend,
+                config.timeout,
+                route,
+                abort_on_rejoin=True,
+                save_if_stuck=self._save_while_stuck,
             )
             self._group = Collectives(stack.enter_context(group), config.timeout)
         stack.enter_context(pooling.only_in_commits())
+        parameters = named_parameters(context.registry.values).values()
+        nccl.choose_gpu(config.backend, (each.device for each in parameters))
         hang_detector.enter("starting")
         hang_detector.leave_out_after(config.hang_timeout or math.inf)
         with hang_detector.scope("own work"):
@@ -208,6 +219,7 @@ class TrainingRound:
                 self._note_commit(record=True, is_new=False)
                 self._result = self._result._replace(trained=True)
                 value = train()
+                self._group.check_sound()
         except _Unwind as unwind:
             if self._leave_together() and not context.preemption.requested:
                 hold_until_the_next_group()
@@ -285,6 +297,17 @@ class TrainingRound:
                     while context.writer.busy:
                         context.writer.wait(_PULSE_SECONDS)
                         pulse()
+
+    def _save_while_stuck(self) -> bool:
+        """On another thread, before the launcher kills this process. True if the commit is safe."""
+        context, record = self._context, self._context.progress.last
+        if record and record.token > self._round.token:  # The job has gone on without this rank.
+            return True
+        if not context.writer:
+            return False
+        context.writer.start(pin := context.store.pin())
+        context.writer.wait()
+        return bool(pin) and not context.writer.failure
 
     def _on_own_error(self, error: Exception) -> RoundEnd | None:
         """How an error out of `train` ends the round. `None` if a broken round may be its cause."""

@@ -1,0 +1,57 @@
+"""A rank that does not get out of its broken round, with no launcher."""
+
+import ctypes
+import logging
+import os
+
+import torch.distributed as dist
+
+from asyncrdzv.torch import ElasticState, run_elastic
+from asyncrdzv.torch._c10d import stuck
+from tests.torch.nccl_stand_in import ALONE, WITH_GLOO, installed
+from tests.torch.nodes import LONG, die, job, total
+from tests.torch.zygote import eventually
+
+
+def training(pipe, url, name, size, scene, folder):
+    def train(membership, state):
+        while state.commits < 2:
+            state.commit()
+        scene(name)
+
+    stuck.STUCK_SECONDS, stuck._LOOKS = 0.5, 5
+    os.dup2(os.open(folder / f"{name}.log", os.O_WRONLY | os.O_CREAT), 2)
+    logging.getLogger("asyncrdzv").addHandler(logging.FileHandler(folder / f"{name}.log"))
+    options = {"backend": WITH_GLOO, "timeout": LONG, "checkpoint_dir": folder / "saved"}
+    run_elastic(job(url, size, node_id=name), train, ElasticState(), **options)
+
+
+def connects_to_the_dead(name):
+    group = dist.new_group(backend=ALONE)
+    die() if name == "b" else total(1, group)
+
+
+def holds_the_gil(name):
+    ctypes.PyDLL(None).sleep(LONG)
+
+
+def saved_commit(pipe, url, folder):
+    def train(membership, state):
+        return state.commits
+
+    return run_elastic(job(url, 1), train, ElasticState(), checkpoint_dir=folder / "saved")
+
+
+def test_it_says_where_it_sits_and_saves_its_last_commit(start, url, tmp_path):
+    for name in "ab":
+        start(installed, training, url, name, 2, connects_to_the_dead, tmp_path)
+    eventually(lambda: list(tmp_path.glob("saved/commit-*")))
+    log = (tmp_path / "a.log").read_text()
+    assert "kill and replace this process" in log
+    assert "in connects_to_the_dead" in log
+    assert start(saved_commit, f"{url}-later", tmp_path).recv() == 2
+
+
+def test_the_log_says_where_it_holds_the_gil(start, url, tmp_path):
+    start(installed, training, url, "a", 1, holds_the_gil, tmp_path).recv()  # The signal wakes it.
+    assert "in holds_the_gil" in (tmp_path / "a.log").read_text()
