@@ -6,6 +6,7 @@ code, wherever the state goes.
 """
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -115,16 +116,7 @@ def pack(tree: Any, source: Packed | None = None) -> Packed:
     Tensors that lie in the blocks of `source` belong on the devices that its layout gives.
     """
     tensors: list[torch.Tensor] = []
-
-    def take_out(leaf: Any) -> Any:
-        if is_subclass(leaf):
-            return map_leaves(flatten(leaf), take_out)
-        if not (is_tensor(leaf) and has_plain_memory(leaf)):
-            return _own_copy(leaf)
-        tensors.append(leaf)
-        return f"{_HOLE}{len(tensors) - 1}"
-
-    outline = map_leaves(tree, take_out)
+    outline = map_leaves(tree, functools.partial(_take_out, tensors))
     views: dict[int, View] = {}
     blocks: list[torch.Tensor] = []
     for start, end, members in _overlapping(tensors):
@@ -149,6 +141,16 @@ def pack(tree: Any, source: Packed | None = None) -> Packed:
     homes = {block.untyped_storage().data_ptr(): device for block, device in known}
     devices = [homes.get(each.untyped_storage().data_ptr(), each.device.type) for each in blocks]
     return Packed(Layout(outline, in_order, [block.numel() for block in blocks], devices), blocks)
+
+
+def _take_out(tensors: list[torch.Tensor], leaf: Any) -> Any:
+    """No closure: one that calls itself is a cycle, which would keep the tensors alive."""
+    if is_subclass(leaf):
+        return map_leaves(flatten(leaf), functools.partial(_take_out, tensors))
+    if not (is_tensor(leaf) and has_plain_memory(leaf)):
+        return _own_copy(leaf)
+    tensors.append(leaf)
+    return f"{_HOLE}{len(tensors) - 1}"
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
