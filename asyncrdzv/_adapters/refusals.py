@@ -39,6 +39,13 @@ def check_options(global_batch_size: object, extra_state: object, check_replicas
             )
 
 
+def check_copy_weights(copy_weights: object, *, has_rendezvous: bool) -> None:
+    if not isinstance(copy_weights, bool):
+        raise ConfigError(f"copy_weights must be True or False, not {copy_weights!r}")
+    if not (copy_weights or has_rendezvous):
+        raise ConfigError("copy_weights needs rendezvous=; under a launcher, nothing is copied")
+
+
 def check_sharded(model: nn.Module) -> None:
     """Refuse a trainable parameter that FSDP2 does not manage."""
     for name, parameter in model.named_parameters():

@@ -30,17 +30,20 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield plain_name(path), tree
 
 
-def map_tensors(tree: Any, change: Callable[[str, torch.Tensor], Any], path: str = "") -> Any:
-    """A copy of the containers, with `change(path, tensor)` in place of each tensor."""
-    if isinstance(tree, torch.Tensor):
+def map_tensors(
+    tree: Any, change: Callable[[str, Any], Any], path: str = "", *, kind: type = torch.Tensor
+) -> Any:
+    """Copied containers, with `change(path, leaf)` in place of each leaf of that `kind`."""
+    if isinstance(tree, kind):
         return change(plain_name(path), tree)
     if isinstance(tree, dict):
         changed = copy.copy(tree)  # A module's state dict has its version in an attribute.
         for key, value in tree.items():
-            changed[key] = map_tensors(value, change, f"{path}.{key}")
+            changed[key] = map_tensors(value, change, f"{path}.{key}", kind=kind)
         return changed
     if type(tree) in (list, tuple):
-        return type(tree)(map_tensors(each, change, f"{path}.{n}") for n, each in enumerate(tree))
+        items = enumerate(tree)
+        return type(tree)(map_tensors(each, change, f"{path}.{n}", kind=kind) for n, each in items)
     return tree
 
 

@@ -31,7 +31,7 @@ class Attempt:
 
     Args:
         trainer: The trainer.
-        source: The last commit, or else the folder to look in, or `None` for neither.
+        source: Gives the last commit. Or else the folder to look in, or `None` for neither.
         extra: The objects in `extra_state`.
         place: The place in a stream.
         ready: Called once all has been loaded.
@@ -41,7 +41,7 @@ class Attempt:
     def __init__(
         self,
         trainer: Trainer,
-        source: Checkpoint | Folder | None,
+        source: Callable[[], Checkpoint] | Folder | None,
         extra: Objects,
         place: StreamPlace,
         ready: Callable[[], None],
@@ -59,7 +59,7 @@ class Attempt:
 
     def choose_checkpoint(self, given: Checkpoint) -> Checkpoint:
         trainer, source = self._trainer, self._source
-        own = source.read() if isinstance(source, Folder) else source or {}
+        own = source.read() if isinstance(source, Folder) else source() if source else {}
         checkpoint = max(own, given, key=lambda each: each.get("global_step", -1))
         if checkpoint and trainer.precision == "64-true":
             trainer.lightning_module.double()  # Lightning does that only after it has loaded.

@@ -16,10 +16,11 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torchmetrics import Metric
 
 from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
+from asyncrdzv._adapters import attaching
 from asyncrdzv._adapters import extra_state as extra
-from asyncrdzv._adapters.attaching import attach
 from asyncrdzv._adapters.checksums import Checksums, checksums, compare_replicas
-from asyncrdzv._adapters.refusals import check_options
+from asyncrdzv._adapters.refusals import check_copy_weights, check_options
+from asyncrdzv._adapters.stepping import closure_first, keeping_steps
 from asyncrdzv._adapters.streams import StreamPlace
 from asyncrdzv._adapters.unchecked import Unchecked
 from asyncrdzv.lightning import _callbacks, _loops, _refusals, _sharding, _snapshots
@@ -47,6 +48,8 @@ class ElasticTrainer(Trainer):
             commits and checkpoints.
         check_replicas: Compare the ranks' parameters and optimizers: with `rendezvous` as
             `run_elastic` does, and otherwise at each checkpoint.
+        copy_weights: With `rendezvous` and `False`, commits do not copy the model's parameters and
+            the optimizer's state. Only the optimizer's step may then change them.
         **options: As for `Trainer`.
     """
 
@@ -59,9 +62,12 @@ class ElasticTrainer(Trainer):
         hang_timeout: float | timedelta | None = None,
         extra_state: Mapping[str, Any] | None = None,
         check_replicas: bool = True,
+        copy_weights: bool = True,
         **options: Any,
     ) -> None:
         check_options(global_batch_size, extra_state, check_replicas)
+        check_copy_weights(copy_weights, has_rendezvous=rendezvous is not None)
+        self._copy_weights = copy_weights
         if hang_timeout is not None and rendezvous is None:
             raise ConfigError(
                 "hang_timeout needs rendezvous=; under a launcher, set DDPStrategy(timeout=...)"
@@ -142,7 +148,7 @@ class ElasticTrainer(Trainer):
                     until_the_first_step.close()
                     self._commit()
 
-                self._attempt(fit, state.snapshot.value, safe_point)
+                self._attempt(fit, lambda: self._last_commit(until_the_first_step), safe_point)
             return membership.rank
 
         self._forget_the_group()
@@ -151,11 +157,12 @@ class ElasticTrainer(Trainer):
             rank = run_elastic(
                 self._rendezvous,
                 train,
-                ElasticState(snapshot=Unchecked(), stream=self._place),
+                attaching.new_state(model, "optimizer_0", snapshot=Unchecked(), stream=self._place),
                 timeout=self.strategy._timeout,  # noqa: SLF001
                 backend="gloo" if self._devices[0].type == "cpu" else "cpu:gloo,cuda:nccl",
                 hang_timeout=self._hang_timeout,
                 check_replicas=self._check_replicas,
+                copy_weights=self._copy_weights,
                 on_stop=self._save_snapshot,
                 on_checkpoint=self._save_snapshot,
                 assignable=(),
@@ -189,16 +196,19 @@ class ElasticTrainer(Trainer):
     def _attempt(
         self,
         fit: Callable[[], None],
-        source: Checkpoint | Folder | None,
+        source: Callable[[], Checkpoint] | Folder | None,
         safe_point: Callable[[], None],
     ) -> None:
         def ready() -> None:
             _refusals.check_setup(self, self._rendezvous is not None, self._weights_only)
             extra.check(self._extra)
-            if self._elastic_state and self._check_replicas:
-                # The snapshot has the same tensors, but a commit compares only those of objects.
-                optimizers = {f"optimizer_{n}": each for n, each in enumerate(self.optimizers)}
-                attach(self._elastic_state, self.lightning_module, **optimizers)
+            if state := self._elastic_state:
+                copies = self._copy_weights
+                for optimizer in self.optimizers:
+                    hooks.enter_context(closure_first(optimizer, copy_weights=copies))
+                attaching.attach(state, **self._attached)
+                for optimizer in self.optimizers:
+                    hooks.enter_context(keeping_steps(state, optimizer, copy_weights=copies))
 
         def before_step() -> None:
             # Lightning's own are written in the middle of the work that follows a step.
@@ -212,10 +222,10 @@ class ElasticTrainer(Trainer):
             entries = {_snapshots.EXTRA: extra.dump(self._extra), _snapshots.STREAM: place}
             return {name: entry for name, entry in entries.items() if entry}
 
-        self._has_saved = False
+        self._has_saved, hooks = False, contextlib.ExitStack()
         attempt = Attempt(self, source, self._extra, self._place, ready, before_step)
         _loops.install(self, attempt, self._recut, extra_entries)
-        with _callbacks.no_collectives_after_an_exception(self):
+        with hooks, _callbacks.no_collectives_after_an_exception(self):
             fit()
         if self.checkpoint_callbacks and not (attempt.has_only_loaded or self.fast_dev_run):  # type: ignore[attr-defined]
             self._save_snapshot()
@@ -247,14 +257,37 @@ class ElasticTrainer(Trainer):
         assert state
         # To commit a step again would pass for progress, and hide a loop of failures.
         if (state.snapshot.value or {}).get("global_step") != self.global_step:
-            state.snapshot.value = _snapshots.take(self)
+            state.snapshot.value = attaching.without_attached(_snapshots.take(self), self._attached)
+            state.stepped = False
             state.commit()
+
+    @property
+    def _attached(self) -> dict[str, Any]:
+        optimizers = {f"optimizer_{n}": each for n, each in enumerate(self.optimizers)}
+        return {"model": self.lightning_module, **optimizers}
+
+    def _last_commit(self, until_the_first_step: contextlib.ExitStack) -> Checkpoint:
+        """For Lightning to load, before it wraps the module."""
+        assert self._elastic_state
+        assert isinstance(self.strategy, DDPStrategy)
+        options = self.strategy._ddp_kwargs  # noqa: SLF001
+        if "init_sync" not in options and attaching.has_all_parameters(self.lightning_module):
+            options["init_sync"] = False
+            until_the_first_step.callback(options.pop, "init_sync")
+        checkpoint: Checkpoint = attaching.with_attached(
+            self._elastic_state.snapshot.value, self._elastic_state
+        )
+        return checkpoint
 
     def _busy(self) -> contextlib.AbstractContextManager[None]:
         return self._elastic_state.busy() if self._elastic_state else contextlib.nullcontext()
 
     def _begin_round(self, model: LightningModule) -> None:
         self._choose_device()
+        for optimizer in (
+            self.optimizers if self._elastic_state and self._elastic_state.commits else ()
+        ):
+            optimizer.state.clear()  # Lightning makes new ones, and keeps these until then.
         for module in model.modules():
             if isinstance(module, Metric):
                 module.reset()  # It may have counted a part of a validation that was cut short.

@@ -16,13 +16,15 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer_utils import TrainOutput
 
 from asyncrdzv import BlockingMembership, BlockingRendezvous, ConfigError
-from asyncrdzv._adapters.attaching import attach
-from asyncrdzv._adapters.refusals import check_options, check_sharded, refuse
+from asyncrdzv._adapters.attaching import attach, new_state
+from asyncrdzv._adapters.refusals import check_copy_weights, check_options, check_sharded, refuse
+from asyncrdzv._adapters.stepping import keeping_steps
 from asyncrdzv._adapters.streams import StreamLoader, StreamPlace, is_stream
 from asyncrdzv._adapters.unchecked import Unchecked
 from asyncrdzv.torch import ElasticLoader, ElasticState, run_elastic, save_before_restart
 from asyncrdzv.transformers import (
     _checkpoints,
+    _ddp,
     _devices,
     _evaluation,
     _plain_checkpoints,
@@ -55,6 +57,8 @@ class ElasticTrainer(Trainer):
             commits and checkpoints.
         check_replicas: Compare the ranks' parameters and optimizers: with `rendezvous` as
             `run_elastic` does, and otherwise at each checkpoint.
+        copy_weights: With `rendezvous` and `False`, commits do not copy the model's parameters and
+            the optimizer's state. Only the optimizer's step may then change them.
         **options: Like `arguments`.
     """
 
@@ -67,9 +71,12 @@ class ElasticTrainer(Trainer):
         hang_timeout: float | timedelta | None = None,
         extra_state: Mapping[str, Any] | None = None,
         check_replicas: bool = True,
+        copy_weights: bool = True,
         **options: Any,
     ) -> None:
         check_options(global_batch_size, extra_state, check_replicas)
+        check_copy_weights(copy_weights, has_rendezvous=rendezvous is not None)
+        self._copy_weights = copy_weights
         if hang_timeout is not None and rendezvous is None:
             raise ConfigError("hang_timeout needs rendezvous=; under a launcher, set ddp_timeout")
         self.global_batch_size, self._count_items = global_batch_size, count_items
@@ -125,16 +132,24 @@ class ElasticTrainer(Trainer):
         args = self.args
         backend = "gloo" if args.device.type == "cpu" else "cpu:gloo,cuda:nccl"
         _devices.forget_the_group()
+        assert self.model is not None
         result = run_elastic(
             self._rendezvous,
             functools.partial(self._train_round, given=given, ignore_keys=ignore_keys_for_eval),
-            ElasticState(
-                step=None, progress=Unchecked(), data=None, modes=None, stream=self._place
+            new_state(
+                self.model,
+                "optimizer",
+                step=None,
+                progress=Unchecked(),
+                data=None,
+                modes=None,
+                stream=self._place,
             ),
             timeout=args.ddp_timeout,
             backend=backend,
             hang_timeout=self._hang_timeout,
             check_replicas=self._check_replicas,
+            copy_weights=self._copy_weights,
             on_stop=self._save_now,
             on_checkpoint=self._save_now,
             assignable=(),
@@ -336,16 +351,19 @@ class ElasticTrainer(Trainer):
                 state.modes = self._kept.describe_modes()
                 callbacks = self.callback_handler.callbacks
                 state.progress.value = progress.snapshot(self.state, callbacks)
+                state.stepped = False
                 state.commit()
 
         self._elastic_state, self._safe_point, self._checkpoint = state, commit, None
-        with contextlib.ExitStack() as stack:
+        self._until_the_round_ends = contextlib.ExitStack()
+        with self._until_the_round_ends as stack:
             stack.callback(self._end_round)
             stack.enter_context(_devices.autocast_for_one_round(self.model))
             if state.progress.value is None:
                 return self._train_from(self._choose(given), ignore_keys)
             self.args.eval_on_start = False
             self._kept.freeze_only(self._kept.initially_frozen)  # As in a newcomer
+            _ddp.skip_first_broadcast(self)
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             _progress.write(state.progress.value, folder)
             return self._train_from(folder, ignore_keys)
@@ -373,6 +391,8 @@ class ElasticTrainer(Trainer):
                 + (", and keep the world size" if self._fixed_size else "")
             )
         attach(state, **self._kept.objects)
+        steps = keeping_steps(state, state.optimizer, copy_weights=self._copy_weights)
+        self._until_the_round_ends.enter_context(steps)
         if state.modes:
             self._kept.freeze_only(state.modes["frozen"])
 

@@ -58,7 +58,12 @@ def main(folder, rendezvous=None, own=False, workers=0, hang_timeout=None, **mor
         return batch | {"attention_mask": (batch["labels"] >= 0).long()}
 
     model.register_forward_pre_hook(note, with_kwargs=True)
-    elastic = {"global_batch_size": BATCH, "rendezvous": rendezvous, "hang_timeout": hang_timeout}
+    wanted = {name: more.pop(name) for name in more.keys() & {"copy_weights"}}
+    elastic = wanted | {
+        "global_batch_size": BATCH,
+        "rendezvous": rendezvous,
+        "hang_timeout": hang_timeout,
+    }
     # No evaluation is better by that much, so it counts each after the first.
     stopper = EarlyStoppingCallback(100, early_stopping_threshold=100)
     trainer = (OwnTrainer if own else ElasticTrainer)(

@@ -13,6 +13,7 @@ from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._data.place import data_place
 from asyncrdzv.torch._data.sampler import samplers
+from asyncrdzv.torch._snapshot.frozen import find_frozen
 from asyncrdzv.torch._snapshot.store import LiveState
 from asyncrdzv.torch._state.details import is_loader, named_parameters, parts_of
 from asyncrdzv.torch._state.randomness import RandomState
@@ -110,13 +111,15 @@ class Pitfalls:
 
 
 class WeightWatch:
-    """Looks at a window of the parameters in each commit, for values that are not finite."""
+    """Looks at a window of the trained weights in each commit, for values that are not finite."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
+        frozen = {id(each.parameter) for each in find_frozen(objects).values()}
         self._weights = [
             (name, each)
             for name, each in named_parameters(objects).items()
             if is_tensor(local := local_of(each)) and has_plain_memory(local)
+            if id(each) not in frozen
         ]
         self._sizes = [local_of(each).nbytes for _, each in self._weights]
 
