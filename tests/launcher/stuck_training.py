@@ -17,11 +17,13 @@ from asyncrdzv.torch import ElasticState, run_elastic
 from asyncrdzv.torch._c10d import stuck
 from tests.torch import nccl_stand_in
 from tests.torch.nodes import die, total
+from tests.torch.zygote import eventually
 
 
 def connects_to_the_dead(membership):
     group = dist.new_group(backend=nccl_stand_in.ALONE)
     if membership.rank == membership.world_size - 1:
+        group.wait_until_the_others_connect()
         die()
     total(1, group)
 
@@ -57,6 +59,8 @@ def main(scene, backend, timeout, folder=None):
             if (state.commits, membership.round) == (2, 1) and not Path("again").exists():
                 total(1)
                 Path("again").touch()
+                Path(f"ready-{membership.rank}").touch()
+                eventually(lambda: len([*Path().glob("ready-*")]) == membership.world_size)
                 globals()[scene](membership)
             state.commit()
 

@@ -148,6 +148,7 @@ class Group(dist.ProcessGroup):
     def _connect(self):
         """Only the wait for rank 0's id is one on the store, which a broken round ends."""
         self._store.get("id") if self.rank() else self._store.set("id", "1")
+        self._store.add("connecting", 1)
         try:
             self._wire = dist.ProcessGroupGloo(self._store, self.rank(), self.size(), _FOR_EVER)
         except RuntimeError:
@@ -197,6 +198,11 @@ class Group(dist.ProcessGroup):
                 output.data.copy_(copy)
             elif garbles:
                 output.data.fill_(float("nan") if output.is_floating_point() else 113)
+
+    def wait_until_the_others_connect(self):
+        """For a rank that is to die while they do."""
+        while self._store.add("connecting", 0) < self.size() - 1:
+            time.sleep(0.02)
 
     def time_out(self):
         """What torch's watchdog does."""

@@ -28,7 +28,10 @@ def training(pipe, url, name, size, scene, folder):
 
 def connects_to_the_dead(name):
     group = dist.new_group(backend=ALONE)
-    die() if name == "b" else total(1, group)
+    if name == "b":
+        group.wait_until_the_others_connect()
+        die()
+    total(1, group)
 
 
 def holds_the_gil(name):
