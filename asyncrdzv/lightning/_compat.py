@@ -9,7 +9,12 @@ check_version("lightning", oldest=(2, 6), newest=(2, 6))
 PRIVATE_NAMES = {
     "LightningModule": ["_on_before_batch_transfer"],
     "Trainer": ["_checkpoint_connector", "_data_connector", "_signal_connector"],
-    "callbacks.ModelCheckpoint": ["_defer_save_until_validation", "_last_global_step_saved"],
+    "callbacks.ModelCheckpoint": [
+        "_defer_save_until_validation",
+        "_last_global_step_saved",
+        "_save_last_checkpoint",
+        "_save_topk_checkpoint",
+    ],
     "callbacks.Timer": ["_end_time", "_start_time"],
     "callbacks.WeightAveraging": ["_latest_update_epoch"],
     "loggers.CSVLogger": ["_experiment"],

@@ -2,6 +2,7 @@
 
 import logging
 import zipfile
+from collections.abc import Callable
 
 import torch
 from fsspec.core import url_to_fs
@@ -11,8 +12,10 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from asyncrdzv import ConfigError
 from asyncrdzv._adapters.checksums import Checksums
 from asyncrdzv._adapters.ranks import gather
+from asyncrdzv._adapters.saving import Saves
 from asyncrdzv.lightning import _sharding, _snapshots
 from asyncrdzv.lightning._loops import Checkpoint
+from asyncrdzv.lightning._saving import write_shards
 
 log = logging.getLogger("asyncrdzv")
 
@@ -24,31 +27,46 @@ class Folder:
 
     def __init__(self, trainer: Trainer, weights_only: bool | None) -> None:
         self._trainer, self._weights_only = trainer, weights_only is not False
-        self._files, self._path = url_to_fs(f"{trainer.default_root_dir}/elastic")
+        self._url = f"{trainer.default_root_dir}/elastic"
+        self._files, self._path = url_to_fs(self._url)
 
-    def save(self, checksums: Checksums) -> None:
+    def save(self, checksums: Checksums, saves: Saves) -> None:
+        """Raises `NotSavedError` on all ranks if the storage fails."""
         trainer, strategy, files = self._trainer, self._trainer.strategy, self._files
-        path = self.name(trainer.global_step)
-        partial = f"{path}.partial"
-        if strategy.is_global_zero:
+        step, is_writer = trainer.global_step, strategy.is_global_zero
+        path, partial = self.name(step), f"{self.name(step)}.partial"
+
+        def on_rank_0(work: Callable[[], None]) -> None:
+            saves.run(work if is_writer else None, self._url)
+
+        def clear() -> None:
             files.makedirs(self._path, exist_ok=True)
             for stale in files.glob(f"{self._path}/*.partial"):
                 files.rm(stale, recursive=True)
-        if isinstance(strategy, ModelParallelStrategy):
-            with _sharding.saving_shards(strategy):
-                strategy.save_checkpoint(_snapshots.take(trainer, checksums), partial)
-        else:
-            snapshot = _snapshots.take(trainer, checksums)
-            if strategy.is_global_zero:
-                with files.open(partial, "wb") as file:
-                    torch.save(snapshot, file)
-        if strategy.is_global_zero:
+
+        def write() -> None:
+            with files.open(partial, "wb") as file:
+                torch.save(snapshot, file)
+
+        def publish() -> None:
             if files.exists(path) and (files.isdir(path) or files.isdir(partial)):
                 files.rm(path, recursive=True)  # Only a file can replace a file in one step.
             files.mv(partial, path)
-            for step in [step for step in self._steps() if step <= trainer.global_step][_KEPT:]:
-                files.rm(self.name(step), recursive=True)
-        strategy.barrier()
+            for older in [each for each in self._steps() if each <= step][_KEPT:]:
+                files.rm(self.name(older), recursive=True)
+
+        is_sharded = isinstance(strategy, ModelParallelStrategy)
+        saves.check(self._url, writes=is_writer or is_sharded)
+        with saves.removing_on_failure(partial, clear if is_writer else None):
+            on_rank_0(clear)
+            if isinstance(strategy, ModelParallelStrategy):
+                with _sharding.saving_shards(strategy):
+                    snapshot = _snapshots.take(trainer, checksums)
+                    write_shards(saves, lambda: strategy.save_checkpoint(snapshot, partial))
+            else:
+                snapshot = _snapshots.take(trainer, checksums)
+                on_rank_0(write)
+            on_rank_0(publish)  # Apart, so that a write that was given up never gets its name.
 
     def read(self) -> Checkpoint:
         """The newest whole one, or an empty one. `load_shards` completes one that is sharded."""

@@ -20,10 +20,11 @@ from asyncrdzv._adapters import attaching
 from asyncrdzv._adapters import extra_state as extra
 from asyncrdzv._adapters.checksums import Checksums, checksums, compare_replicas
 from asyncrdzv._adapters.refusals import check_copy_weights, check_options
+from asyncrdzv._adapters.saving import Saves
 from asyncrdzv._adapters.stepping import closure_first, keeping_steps
 from asyncrdzv._adapters.streams import StreamPlace
 from asyncrdzv._adapters.unchecked import Unchecked
-from asyncrdzv.lightning import _callbacks, _loops, _refusals, _sharding, _snapshots
+from asyncrdzv.lightning import _callbacks, _loops, _refusals, _saving, _sharding, _snapshots
 from asyncrdzv.lightning._attempt import Attempt, kept_objects
 from asyncrdzv.lightning._batches import Batches, CountItems
 from asyncrdzv.lightning._environment import Environment, devices_up_to_local_rank
@@ -123,6 +124,10 @@ class ElasticTrainer(Trainer):
             weights_only=weights_only,
         )
         self._folder, self._weights_only = Folder(self, weights_only), weights_only
+        timeout = getattr(self.strategy, "_timeout", None) or dist.default_pg_timeout
+        self._saves = Saves(
+            self.default_root_dir, timeout.total_seconds(), lambda: self._elastic_state
+        )
         self._last_rank, self._place = 0, StreamPlace(in_process=self._rendezvous is not None)
 
         def from_disk(safe_point: Callable[[], None]) -> None:
@@ -164,7 +169,7 @@ class ElasticTrainer(Trainer):
                 check_replicas=self._check_replicas,
                 copy_weights=self._copy_weights,
                 on_stop=self._save_snapshot,
-                on_checkpoint=self._save_snapshot,
+                on_checkpoint=functools.partial(self._saves.on_request, self._save_snapshot),
                 assignable=(),
             )
         finally:
@@ -202,6 +207,7 @@ class ElasticTrainer(Trainer):
         def ready() -> None:
             _refusals.check_setup(self, self._rendezvous is not None, self._weights_only)
             extra.check(self._extra)
+            hooks.enter_context(_saving.guarding_callbacks(self, self._saves))
             if state := self._elastic_state:
                 copies = self._copy_weights
                 for optimizer in self.optimizers:
@@ -235,8 +241,8 @@ class ElasticTrainer(Trainer):
         # No run goes on from step 0, and saving shards would give the optimizers a first step.
         if not self.global_step:
             return None
-        with self._busy():
-            self._folder.save(self._checksums())
+        with self._busy(), self._saves.attempt(self.global_step):
+            self._folder.save(self._checksums(), self._saves)
         return self._folder.name(self.global_step)
 
     def _checksums(self) -> Checksums:

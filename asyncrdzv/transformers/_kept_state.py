@@ -1,6 +1,7 @@
 """All objects whose state a trainer keeps, and their way into a checkpoint and back."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from asyncrdzv._adapters.checksums import (
     compare_replicas,
 )
 from asyncrdzv._adapters.ranks import gather
+from asyncrdzv._adapters.saving import Saves
 from asyncrdzv.transformers import _state_file
 from asyncrdzv.transformers._trl import Metrics
 
@@ -71,13 +73,22 @@ class KeptState:
             self._live = None
         gather(None)  # No rank may read the checkpoint before all have written.
 
-    def complete(self, folder: Path) -> None:
+    def complete(self, folder: Path, saves: Saves) -> None:
         """Add what `Trainer`'s files lack."""
         if (live := self._live) is None:
             return
+        sharded = self._trainer.is_fsdp_enabled
+        paths = _state_file.changed_paths(self._modules, self._initial, live, sharded)
+        entries = {"extra": extra_state.dump(self._extra), **self.describe_modes()}
+        write = functools.partial(self._write, folder, live, paths, entries)
+        write() if sharded else saves.run(write, str(folder))
+
+    def _write(
+        self, folder: Path, live: Checksums, paths: set[str], entries: Mapping[str, Any]
+    ) -> None:
+        """With FSDP2 this is a collective."""
         modules, sharded = self._modules, self._trainer.is_fsdp_enabled
         is_writer = self._trainer.args.should_save
-        paths = _state_file.changed_paths(modules, self._initial, live, sharded)
         places = _state_file.find_places(folder, modules, live) if is_writer and not sharded else {}
         model = self._trainer.accelerator.unwrap_model(modules["model"], keep_torch_compile=False)
         if sharded and (isinstance(model, PreTrainedModel) or not hasattr(model, "peft_config")):
@@ -89,8 +100,7 @@ class KeptState:
             paths - places.keys(),
             checksums=live,
             places=places,
-            extra=extra_state.dump(self._extra),
-            **self.describe_modes(),
+            **entries,
         )
 
     def load(self, folder: Path) -> None:

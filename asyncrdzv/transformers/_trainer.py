@@ -35,6 +35,7 @@ from asyncrdzv.transformers import (
 )
 from asyncrdzv.transformers._gradients import Gradients
 from asyncrdzv.transformers._kept_state import KeptState
+from asyncrdzv.transformers._saving import Saver
 from asyncrdzv.transformers._steps import Steps
 from asyncrdzv.transformers._trl import Metrics
 
@@ -102,6 +103,7 @@ class ElasticTrainer(Trainer):
         #: The last step that a checkpoint is known to have, and that checkpoint
         self._saved_step = 0
         self._saved_folder: str | None = None
+        self._saver = Saver(self, lambda: self._elastic_state)
         # Right after the default flow: before the user's callbacks, which see the restored state.
         self.callback_handler.callbacks.insert(1, _Hooks(self._begin, lambda: len(self._loader)))
 
@@ -151,7 +153,7 @@ class ElasticTrainer(Trainer):
             check_replicas=self._check_replicas,
             copy_weights=self._copy_weights,
             on_stop=self._save_now,
-            on_checkpoint=self._save_now,
+            on_checkpoint=functools.partial(self._saver.on_request, self._save_now),
             assignable=(),
         )
         if result is None:  # The rest of the script would use a model that was never trained.
@@ -269,19 +271,28 @@ class ElasticTrainer(Trainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         step, state = self.state.global_step, self._elastic_state
         folder = Path(self._get_output_dir(None), f"checkpoint-{step}")
-        busy = state.busy() if state else contextlib.nullcontext()
-        with busy, self._kept.saving(self._check_replicas and self._rendezvous is None):
-            place = self._place.dump()
+        inherited = functools.partial(super()._save_checkpoint, model, trial)
+
+        def begin(place: Any) -> None:
             if self.args.should_save:
                 _checkpoints.begin(folder, self._loader.settings, self._fixed_size)
                 _streams.save_place(folder, place)
-            super()._save_checkpoint(model, trial)
-        self._saved_step, self._saved_folder = step, str(folder)
+
+        def write() -> None:
+            with self._kept.saving(self._check_replicas and self._rendezvous is None):
+                self._saver.run(functools.partial(begin, self._place.dump()), str(folder))
+                inherited()
+
+        with state.busy() if state else contextlib.nullcontext():
+            if self._saver.save(folder, self._saved_folder, write):
+                self._saved_step, self._saved_folder = step, str(folder)
+            else:
+                self._saver.skip_on_save()
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The last call before `Trainer` ends a checkpoint, and removes older ones."""
-        super()._save_rng_state(output_dir)
-        self._kept.complete(Path(output_dir))
+        self._saver.run(functools.partial(super()._save_rng_state, output_dir), output_dir)
+        self._kept.complete(Path(output_dir), self._saver)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         # Otherwise the folder has only the progress of a commit.
@@ -381,6 +392,7 @@ class ElasticTrainer(Trainer):
             check_sharded(self._kept.objects["model"])
         self._saved_step = self.state.global_step if self._checkpoint else 0
         self._saved_folder = self._checkpoint
+        self._saver.note_best()
         self._place.follow(self._loader)
         if state is None:
             return
