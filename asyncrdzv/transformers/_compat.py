@@ -22,7 +22,7 @@ PRIVATE_NAMES = {
         "_save_scaler",
         "_track_num_input_tokens",
     ],
-    "transformers.TrainingArguments": ["_n_gpu", "_setup_devices"],
+    "transformers.TrainingArguments": ["_setup_devices"],
     "trl.DPOTrainer": ["_metrics", "_total_train_tokens"],
     "trl.RewardTrainer": ["_metrics", "_total_train_tokens"],
     "trl.SFTTrainer": ["_metrics", "_total_train_tokens"],
