@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from asyncrdzv import ConfigError, StateMismatchError
 from asyncrdzv.torch import ElasticStream
 from tests.torch.data.sources import take, undisturbed
+from tests.torch.nodes import warnings_logged
 from tests.trainers import hugging_face, texts, with_lightning
 from tests.trainers.checks import _hugging_face, _lightning, _same
 from tests.trainers.settings import BATCH
@@ -66,6 +67,10 @@ def datasets_that_would_lose_samples_are_refused(folder, url):
     ):
         with pytest.raises(ConfigError, match=message):
             take(ElasticStream(source, 4, lanes=lanes), 1)
+    warnings = warnings_logged()
+    for cut, lanes, count in ("skip", 1, 0), ("skip", 3, 1), ("take", 3, 2):
+        ElasticStream(getattr(_numbers(9, 3), cut)(3).map(dict), 4, lanes=lanes)
+        assert sum("hold out whole files" in each for each in warnings) == count
 
 
 def _source(lane, lanes, epoch, first=0):

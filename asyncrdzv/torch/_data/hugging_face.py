@@ -4,12 +4,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 
-#: Private names of `datasets`, which has no public way to tell whether a dataset is shuffled or
-#: split: the attributes that lead to the stages of a dataset, a stage's class, and the split.
+#: Private names of `datasets`, which has no public way to tell whether a dataset is shuffled, cut
+#: or split: the attributes that lead to the stages of a dataset, their classes, and the split.
 _INNER = ("_ex_iterable", "ex_iterable", "ex_iterables")
 _SHUFFLE, _SPLIT = "BufferShuffledExamplesIterable", "_distributed"
+_CUTS = ("SkipExamplesIterable", "TakeExamplesIterable")
 
 
 def is_dataset(source: object) -> bool:
@@ -27,6 +29,13 @@ def check_source(dataset: Any, lanes: int) -> None:
         raise ConfigError(
             f"{lanes} lanes need as many shards, and the dataset has {dataset.num_shards}; "
             "use fewer lanes, or more files"
+        )
+    if lanes > 1 and any(type(stage).__name__ in _CUTS for stage in _stages(dataset)):
+        log.warning(
+            "datasets divides skip(n) and take(n) among the stream's %d lanes, so they apply to "
+            "other rows than the first n. If you split off validation data with them, training "
+            "will see some of it; hold out whole files, or use filter",
+            lanes,
         )
 
 

@@ -1,24 +1,23 @@
 """Reads one lane of a stream through its epochs, from any place in it."""
 
-import base64
 import itertools
-import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 from attrs import frozen
-from xxhash import xxh3_64_intdigest, xxh32_intdigest
+from xxhash import xxh32_intdigest, xxh64_intdigest
 
 from asyncrdzv.errors import ConfigError, StateMismatchError
-from asyncrdzv.torch._data import hugging_face
+from asyncrdzv.torch._data import hugging_face, lane_state
 from asyncrdzv.torch._data.sample_bytes import sample_bytes
-from asyncrdzv.torch._tensors.tree import check_loadable, dumps, loads, map_leaves
 
 #: A lane is asked for its state after about so many samples, but only between two buffers.
 _STATE_INTERVAL = 500
+#: A checksum is a polynomial of the samples' hashes. Saved states have it, so these never change.
+_FACTOR, _MASK = 0x100000001B3, 2**63 - 1
 
 
 class Place(NamedTuple):
@@ -61,6 +60,10 @@ class Lanes:
         opened = self.source(lane, self.count, epoch)
         if hugging_face.is_dataset(opened):
             return hugging_face.shard(opened, 0, 1, opened.epoch)
+        if isinstance(opened, str | Mapping | None):
+            raise ConfigError(
+                f"the source must return an iterable of samples, not a {type(opened).__name__}"
+            )
         return opened
 
 
@@ -68,23 +71,42 @@ class LaneReader:
     """One open lane. Making it reads up to `place`, and checks that the samples are the same."""
 
     def __init__(self, lanes: Lanes, lane: int, place: Place) -> None:
-        self._samples, self._position = _samples(lanes, lane, place), place.start
-        if place.position > place.start:
+        self._lane = lane
+        # A lane that counts a sample after its `yield` repeats that one. The checksum tells.
+        for repeated in (0, 1) if place.state else (0,):
+            self._samples, self._position = _samples(lanes, lane, place, repeated), place.start
+            if place.position == place.start:
+                return
             _, found = self.read(place.position - 1, place.position)
-            if found.checksum != place.checksum:
-                raise StateMismatchError(
-                    f"lane {lane} has other samples in epoch {place.epoch} than it had before. "
-                    "Use the same data on all nodes and in all runs, draw the source's random "
-                    "numbers from a seed made of the lane and the epoch, and have a lane's "
-                    "state_dict count a sample before that is yielded"
-                )
+            if found.checksum == place.checksum:
+                return
+        raise StateMismatchError(
+            f"lane {lane} has other samples in epoch {place.epoch} than it had before. Use the "
+            "same data on all nodes and in all runs, give each lane a random generator of its own "
+            "that is seeded from the lane and the epoch, and have a lane's state_dict keep all "
+            "that its next samples depend on"
+        )
 
     def read(self, start: int, stop: int) -> tuple[list[Any], Place]:
         """Some samples, which lie after all that were read before, and the place behind them."""
         rows = list(itertools.islice(self._samples, start - self._position, stop - self._position))
-        self._position = stop
-        _, (epoch, first, state), checksum = rows[-1]
+        self._position, self._first_read = stop, rows[0][:2]
+        _, _, (epoch, first, state), checksum = rows[-1]
         return [row[0] for row in rows], Place(epoch, first, stop, checksum, state)
+
+    def check_unchanged(self) -> None:
+        """Refuse a source that has overwritten the first sample of the last `read`."""
+        sample, digest = self._first_read
+        if _hash(sample) != digest:
+            raise ConfigError(
+                f"a sample of lane {self._lane} changed after it was yielded, so the source reuses "
+                "its array, tensor, list or dict; yield a copy"
+            )
+
+
+def _hash(sample: Any) -> int:
+    """Not XXH3: on a Xeon with AVX-512, the source ran a quarter slower between calls of that."""
+    return xxh64_intdigest(sample_bytes(sample))
 
 
 def _unpickle(source: bytes, *numbers: int) -> Lanes:
@@ -92,28 +114,33 @@ def _unpickle(source: bytes, *numbers: int) -> Lanes:
 
 
 def _samples(
-    lanes: Lanes, lane: int, place: Place
-) -> Iterator[tuple[Any, tuple[int, int, str], int]]:
-    """Each sample, with the `epoch`, `start`, `state` and `checksum` of the place behind it."""
+    lanes: Lanes, lane: int, place: Place, repeated: int
+) -> Iterator[tuple[Any, int, tuple[int, int, str], int]]:
+    """Each sample and its hash, with the `epoch`, `start`, `state` and `checksum` behind it.
+
+    The first `repeated` samples after loading the place's state are left out.
+    """
     position, state, checksum = place.start, place.state, 0
     mark = place.epoch, position, state
     buffer = max(lanes.shuffle_buffer, 1)
     for epoch in itertools.count(place.epoch):
         first, states = position, deque([(position, state)])
-        samples = _open(lanes, lane, epoch, state)
-        if hasattr(samples, "state_dict") and hasattr(samples, "load_state_dict"):
+        opened = _open(lanes, lane, epoch, state)
+        samples: Iterator[Any] = itertools.islice(opened, repeated if state else 0, None)
+        if hasattr(opened, "state_dict") and hasattr(opened, "load_state_dict"):
             interval = max(_STATE_INTERVAL // buffer, 1) * buffer
-            samples = _noting_states(samples, first, interval, states)
+            samples = _noting_states(opened, samples, first, interval, states)
+        samples = ((sample, _hash(sample)) for sample in samples)
         if buffer > 1:
-            samples = _shuffled(iter(samples), buffer, f"{lanes.seed}/{lane}", first)
-        for sample in samples:
+            samples = _shuffled(samples, buffer, f"{lanes.seed}/{lane}", first)
+        for sample, digest in samples:
             if states and states[0][0] == position:
                 _, newest = states.popleft()
                 if position >= place.position:  # Up to there, the saved checksum is made again.
                     mark, checksum = (epoch, position, newest), 0
             position += 1
-            checksum = xxh3_64_intdigest(sample_bytes(sample), checksum) >> 1
-            yield sample, mark, checksum
+            checksum = (checksum * _FACTOR + digest) & _MASK
+            yield sample, digest, mark, checksum
         if position == first and not state:
             raise (StateMismatchError if position < place.position else ConfigError)(
                 f"lane {lane} of {lanes.count} is empty in epoch {epoch}; the source must give a "
@@ -130,28 +157,20 @@ def _open(lanes: Lanes, lane: int, epoch: int, state: str) -> Any:
             "source as in the run that saved it"
         )
     if state:
-        opened.load_state_dict(loads(zlib.decompress(base64.b64decode(state))))
+        lane_state.load(opened, state)
     return opened
 
 
 def _noting_states(
-    lane: Any, first: int, interval: int, states: deque[tuple[int, str]]
+    lane: Any, samples: Iterator[Any], first: int, interval: int, states: deque[tuple[int, str]]
 ) -> Iterator[Any]:
     """The lane's samples. Every `interval`, its position and its state are added to `states`."""
-    for count, sample in enumerate(lane, 1):
+    for count, sample in enumerate(samples, 1):
         if count == 1 and not first:
-            _state_of(lane)  # One that no resume could load is refused before the first step.
+            lane_state.dump(lane)  # One that no resume could load is refused before the first step.
         yield sample
         if count % interval == 0:
-            states.append((first + count, _state_of(lane)))
-
-
-def _state_of(lane: Any) -> str:
-    """As text, which a commit need not walk through, and the lane cannot change any more."""
-    state = lane.state_dict()
-    check_loadable(state, f"the state_dict of a lane, a {type(lane).__name__},")
-    data = dumps(map_leaves(state, lambda leaf: leaf))
-    return base64.b64encode(zlib.compress(data, 1)).decode()
+            states.append((first + count, lane_state.dump(lane)))
 
 
 def _shuffled(samples: Iterator[Any], size: int, seed: str, first: int) -> Iterator[Any]:

@@ -6,16 +6,22 @@ on the process, or on the version of Python or of a library, as a pickle would.
 
 import ctypes
 import dataclasses
+import datetime
 import functools
 import struct
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextvars import ContextVar
+from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import torch
 
+_in_an_object = ContextVar("in_an_object", default=False)
+
 
 def sample_bytes(value: Any) -> bytes:
-    """An object of an unknown kind, such as a decoder, counts for nothing."""
     kind: type = type(value)
     return _converter(kind)(value)
 
@@ -31,6 +37,7 @@ def _converter(kind: type) -> Callable[[Any], bytes]:
         (Mapping, _mapping),
         (Set, lambda values: b",".join(sorted(map(sample_bytes, values)))),
         (torch.Tensor, _tensor),
+        (PurePath | datetime.date | Decimal | UUID, lambda value: sample_bytes(str(value))),
     ]
     return next((each for base, each in converters if issubclass(kind, base)), _other)
 
@@ -63,4 +70,16 @@ def _other(value: Any) -> bytes:
         return sample_bytes([getattr(value, each.name) for each in dataclasses.fields(value)])
     if getattr(getattr(value, "dtype", None), "hasobject", False):  # Its memory has addresses.
         return sample_bytes(value.tolist())
-    return value.tobytes() if hasattr(value, "tobytes") else b""  # Arrays and images
+    if hasattr(value, "tobytes"):  # Arrays and images
+        return bytes(value.tobytes())
+    return b"" if value is None or _in_an_object.get() else _attributes(value)
+
+
+def _attributes(value: Any) -> bytes:
+    """An unknown object's public attributes. Other such objects in them count for nothing."""
+    token = _in_an_object.set(True)
+    try:
+        names = (name for name in getattr(value, "__dict__", ()) if not name.startswith("_"))
+        return _mapping({name: vars(value)[name] for name in names})
+    finally:
+        _in_an_object.reset(token)

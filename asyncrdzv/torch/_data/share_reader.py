@@ -20,6 +20,7 @@ from asyncrdzv.torch._data import workers
 from asyncrdzv.torch._data.lane import LaneReader, Lanes, Place
 from asyncrdzv.torch._data.sample_bytes import sample_bytes
 from asyncrdzv.torch._data.shares import Share
+from asyncrdzv.torch._randomness import RandomState
 from asyncrdzv.torch._tensors.packing import has_plain_memory
 
 _SLOW_SECONDS = 3.0
@@ -54,10 +55,10 @@ class ShareReader:
                 steps,
                 None,
                 num_workers=self._workers,
-                collate_fn=_dump,
+                collate_fn=list,
                 generator=torch.Generator(),
             )
-            self._messages = map(pickle.loads, workers.start(loader))
+            self._messages = workers.start(loader)
             # In a cycle of garbage its queues would close first, and each worker take 5 s to end.
             weakref.finalize(self, id, self._messages)
         else:
@@ -72,7 +73,8 @@ class ShareReader:
 
     def _receive(self) -> list[list[Piece]]:
         messages = itertools.islice(self._messages, self._workers)
-        return [list(itertools.chain(*step)) for step in zip(*messages, strict=True)]
+        steps = zip(*messages, strict=True)
+        return [[piece for data in step for piece in pickle.loads(data)] for step in steps]
 
     @contextlib.contextmanager
     def _opening(self) -> Iterator[None]:
@@ -101,7 +103,7 @@ class ShareReader:
         )
 
 
-class _Steps(IterableDataset[list[list[Piece]]]):
+class _Steps(IterableDataset[list[bytes]]):
     """The steps of some lanes. A loop over it is a worker's."""
 
     def __init__(
@@ -112,6 +114,7 @@ class _Steps(IterableDataset[list[list[Piece]]]):
 
     def read(self, own: Sequence[int]) -> Iterator[list[Piece]]:
         readers: dict[int, LaneReader] = {}
+        generators = RandomState.capture()
         for step in itertools.count(self._first):
             pieces = []
             for lane, start, stop in self._share.parts(step):
@@ -120,14 +123,22 @@ class _Steps(IterableDataset[list[list[Piece]]]):
                         place = _place_before(self._places, lane, start)
                         readers[lane] = LaneReader(self._lanes, lane, place)
                     pieces.append(Piece(lane, *readers[lane].read(start, stop)))
+            for piece in pieces:
+                readers[piece.lane].check_unchanged()
+            if step == self._first and RandomState.capture().drawn_since(generators):
+                log.warning(
+                    "ElasticStream's source uses a global random generator. If its samples depend "
+                    "on that, the first regroup or restart raises StateMismatchError. Give each "
+                    "lane its own, such as numpy.random.default_rng([lane, epoch])"
+                )
             yield pieces
 
-    def __iter__(self) -> Iterator[list[list[Piece]]]:
+    def __iter__(self) -> Iterator[list[bytes]]:
         # A dataset that saw itself in a worker would split the lane, and give only a part of it.
         worker, lanes, count = _compat.hide_worker(), self._share.own_lanes, self._workers
         steps = self.read(lanes[len(lanes) * worker // count : len(lanes) * (worker + 1) // count])
         while True:
-            yield list(itertools.islice(steps, count))
+            yield [_dump(step) for step in itertools.islice(steps, count)]
 
 
 def _place_before(places: Mapping[int, Place], lane: int, position: int) -> Place:

@@ -13,10 +13,10 @@ from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._data.place import data_place
 from asyncrdzv.torch._data.sampler import samplers
+from asyncrdzv.torch._randomness import RandomState
 from asyncrdzv.torch._snapshot.frozen import find_frozen
 from asyncrdzv.torch._snapshot.store import LiveState
 from asyncrdzv.torch._state.details import is_loader, named_parameters, parts_of
-from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._state.windows import flat, is_finite, window
 from asyncrdzv.torch._tensors.packing import has_plain_memory
 from asyncrdzv.torch._tensors.tree import is_tensor, local_of

@@ -27,11 +27,11 @@ from asyncrdzv.torch._checksum import Known, block_checksum, checksum
 from asyncrdzv.torch._loop.context import RunContext
 from asyncrdzv.torch._loop.loading import together, wait_for_storage
 from asyncrdzv.torch._loop.preemption import Preempted
+from asyncrdzv.torch._randomness import RandomState, reseed
 from asyncrdzv.torch._snapshot.early_sums import EarlySums
 from asyncrdzv.torch._snapshot.shards import ShardSet
 from asyncrdzv.torch._snapshot.transfer import Send, transfer
 from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
-from asyncrdzv.torch._state.randomness import RandomState, reseed
 from asyncrdzv.torch._state.registry import HEADER
 from asyncrdzv.torch._tensors.packing import Layout, Packed
 

@@ -32,8 +32,8 @@ from asyncrdzv.torch._loop.replicas import ReplicaChecker
 from asyncrdzv.torch._loop.round import RoundResult, TrainingRound
 from asyncrdzv.torch._loop.state import ElasticState
 from asyncrdzv.torch._loop.steering import Steering
+from asyncrdzv.torch._randomness import RandomState
 from asyncrdzv.torch._snapshot.store import SnapshotStore
-from asyncrdzv.torch._state.randomness import RandomState
 
 T = TypeVar("T")
 

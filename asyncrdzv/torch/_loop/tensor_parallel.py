@@ -10,9 +10,9 @@ from asyncrdzv._protocol.records import Settings
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives, tensor_of
 from asyncrdzv.torch._data.place import set_data_place
+from asyncrdzv.torch._randomness import RandomState
 from asyncrdzv.torch._snapshot.transfer import Send, transfer
 from asyncrdzv.torch._state.details import Values, parts_of
-from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._tensors.tree import is_dtensor
 
 

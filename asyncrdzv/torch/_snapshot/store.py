@@ -14,6 +14,7 @@ from asyncrdzv._training.commit import KeepPlan
 from asyncrdzv._training.inventory import CommitId, RankInventory
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import Known, span_of
+from asyncrdzv.torch._randomness import RandomState
 from asyncrdzv.torch._snapshot.background import BackgroundGroup, BackgroundPeers
 from asyncrdzv.torch._snapshot.copier import Copier
 from asyncrdzv.torch._snapshot.frozen import frozen_blocks
@@ -24,7 +25,6 @@ from asyncrdzv.torch._snapshot.shards import Part, ShardSet, ShardStore, copy_pa
 from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
 from asyncrdzv.torch._state.details import Structure, drop_half_step
 from asyncrdzv.torch._state.loader import loads_plainly
-from asyncrdzv.torch._state.randomness import RandomState
 from asyncrdzv.torch._state.registry import HEADER, StateRegistry
 from asyncrdzv.torch._tensors.packing import Layout, Packed
 from asyncrdzv.torch._tensors.tree import leaves, local_of

@@ -1,15 +1,21 @@
 """`ElasticStream` in one process, which plays all ranks."""
 
+import base64
 import copy
 import dataclasses
+import datetime
 import io
 import itertools
 import json
 import logging
 import multiprocessing
+import pickle
 import random
 import threading
+import zlib
+from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +24,7 @@ from torch.utils.data import get_worker_info
 
 from asyncrdzv import ConfigError, StateMismatchError
 from asyncrdzv.torch import ElasticStream
-from asyncrdzv.torch._data import share_reader
+from asyncrdzv.torch._data import lane_state, share_reader
 from asyncrdzv.torch._data.sample_bytes import sample_bytes
 from tests.torch.data.sources import Packed, plain, take, undisturbed
 from tests.torch.nodes import starter
@@ -147,6 +153,68 @@ def test_other_samples_at_a_resume_are_refused(before, after, steps):
         take(stream_of(after, saved=stream.state_dict()), 1)
 
 
+class CountsLate:
+    def __init__(self, lane, lanes, epoch):
+        self.name, self.next = f"{lane}/{epoch}", 0
+
+    def __iter__(self):
+        while self.next < 1200:
+            yield f"{self.name}/{self.next}"
+            self.next += 1
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+@pytest.mark.parametrize("shuffle_buffer", [0, 30])
+def test_a_lane_may_count_a_sample_after_yielding_it(shuffle_buffer):
+    options, steps, saved = {"lanes": 1, "shuffle_buffer": shuffle_buffer}, [], None
+    for length in 167, 1, 170, 70, 170, 9:
+        steps += take(stream := stream_of(CountsLate, 3, saved, **options), length)
+        saved = stream.state_dict()
+    assert steps == undisturbed(CountsLate, 3, len(steps), **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [(1, {}), (1, {"batch_size": 4}), (7, {"lanes": 1}), (8, {"lanes": 1, "shuffle_buffer": 8})],
+)
+def test_a_source_that_overwrites_its_samples_is_refused(rows, options):
+    buffer = np.zeros((rows, 2))
+
+    def source(lane, lanes, epoch):
+        for start in itertools.count(1000 * lane, buffer.size):
+            buffer.flat = range(start, start + buffer.size)
+            yield from buffer
+
+    with pytest.raises(ConfigError, match="yield a copy"):
+        take(stream_of(source, **options), 2)
+
+
+def test_collating_may_change_the_samples():
+    def source(*where):
+        return ({"text": text} for text in plain(*where))
+
+    stream = stream_of(source, collate_fn=lambda rows: [row.pop("text") for row in rows])
+    assert take(stream, 9) == undisturbed(plain, 6, 9, lanes=4)
+
+
+@pytest.mark.parametrize("state", [{1: (2, {3}), "a": [b"", None]}, [Counter("ab"), torch.ones(1)]])
+def test_a_lane_gets_its_state_back_with_its_types(state):
+    loaded = []
+    lane = SimpleNamespace(state_dict=lambda: state, load_state_dict=loaded.append)
+    lane_state.load(lane, lane_state.dump(lane))
+    assert repr(loaded) == repr([state])
+
+
+def test_the_saved_state_of_a_lane_runs_no_code():
+    with pytest.raises(pickle.UnpicklingError, match=r"builtins\.print"):
+        lane_state.load(Packed(0, 1, 0), base64.b64encode(zlib.compress(pickle.dumps(print))))
+
+
 def test_a_lane_may_gain_a_state_between_two_runs():
     take(stream := stream_of(lambda *where: iter(Packed(*where))), 400)
     assert take(stream_of(Packed, saved=stream.state_dict()), 9) == take(stream, 9)
@@ -164,6 +232,17 @@ def test_a_long_replay_is_logged(monkeypatch):
     monkeypatch.setattr(share_reader, "_SLOW_SECONDS", 0)
     monkeypatch.setattr(logging.getLogger("asyncrdzv"), "handlers", [handler])
     assert take(stream_of(slow, saved=stream.state_dict()), 1) == take(stream, 1)
+
+
+def test_a_source_that_uses_a_global_generator_is_warned_of_in_its_first_step(monkeypatch):
+    logged, handler = [], logging.Handler()
+    handler.emit = lambda record: logged.append("global random" in record.getMessage())
+    monkeypatch.setattr(logging.getLogger("asyncrdzv"), "handlers", [handler])
+    take(stream_of(lambda lane, *_: np.random.default_rng(lane).random(9), shuffle_buffer=3), 2)
+    assert not logged
+    for draw in random.random, np.random.rand, lambda: torch.rand(1).item():
+        take(stream_of(lambda *_, draw=draw: iter(draw, None)), 2)
+    assert logged == [True] * 3
 
 
 def read_in_workers(pipe, method):
@@ -205,6 +284,8 @@ class Unloadable(Packed):
         ({"source": lambda lane, *_: [0] * lane}, "lane 0 of 4 is empty in epoch 0"),
         ({"source": lambda lane, lanes, epoch: [0][epoch:]}, "empty in epoch 1"),
         ({"source": Unloadable}, "a Unloadable, holds a Random"),
+        ({"source": lambda *_: "a.txt"}, "an iterable of samples, not a str"),
+        ({"source": lambda *_: {"train": [1]}}, "an iterable of samples, not a dict"),
         ({"lanes": 0}, "lanes must be a whole number"),
         ({"batch_size": "6"}, "batch_size must be a whole number"),
         ({"shuffle_buffer": True}, "shuffle_buffer must be a whole number"),
@@ -238,7 +319,11 @@ def test_version_1_of_the_state_goes_on_with_the_same_samples():
 
 def test_the_bytes_of_a_sample_never_change():
     one, half = (1).to_bytes(8, "little"), b"\0\0\0\0\0\0\xe0?"
+    loop = SimpleNamespace(text="x", _cache="y")
+    loop.others = [loop]
     for sample, expected in [
+        (loop, b";x"),
+        ([Path("a"), datetime.date(2020, 1, 2)], b"a,2020-01-02"),
         ({"b": "é", "a": 12}, b"12;\xc3\xa9"),
         ([1, 1], one * 2),
         ((0.5, 0.5), half * 2),
