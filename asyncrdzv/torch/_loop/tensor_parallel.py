@@ -66,8 +66,9 @@ def _meshes_without_fsdp(objects: Values) -> set[Any]:
     for _, model in parts_of(objects, Module):
         layers = [*model.modules()]
         linears = (each for each in layers if isinstance(each, Linear))
+        weights: list[Any] = [each for layer in linears for each in layer.parameters()]
         meshes[any(isinstance(each, FSDPModule) for each in layers)].update(
-            each.device_mesh for layer in linears for each in layer.parameters() if is_dtensor(each)
+            each.device_mesh for each in weights if is_dtensor(each)
         )
     return meshes[False] - meshes[True]
 
