@@ -63,12 +63,13 @@ def datasets_that_would_lose_samples_are_refused(folder, url):
         (datasets.concatenate_datasets([_numbers(9, 3), shuffled]), 1, "shuffle_buffer"),
         (lambda *_: shuffled, 1, "shuffle_buffer"),
         (split_dataset_by_node(_numbers(9, 3), 0, 3), 1, "split_dataset_by_node"),
+        (_numbers(9, 3).skip(3).map(dict), 3, "hold out whole files"),
         (_numbers(9, 3), 4, "4 lanes need as many shards"),
     ):
         with pytest.raises(ConfigError, match=message):
             take(ElasticStream(source, 4, lanes=lanes), 1)
     warnings = warnings_logged()
-    for cut, lanes, count in ("skip", 1, 0), ("skip", 3, 1), ("take", 3, 2):
+    for cut, lanes, count in ("skip", 1, 0), ("take", 1, 0), ("take", 3, 1):
         ElasticStream(getattr(_numbers(9, 3), cut)(3).map(dict), 4, lanes=lanes)
         assert sum("hold out whole files" in each for each in warnings) == count
 

@@ -11,7 +11,7 @@ from asyncrdzv.errors import ConfigError
 #: or split: the attributes that lead to the stages of a dataset, their classes, and the split.
 _INNER = ("_ex_iterable", "ex_iterable", "ex_iterables")
 _SHUFFLE, _SPLIT = "BufferShuffledExamplesIterable", "_distributed"
-_CUTS = ("SkipExamplesIterable", "TakeExamplesIterable")
+_SKIP, _TAKE = "SkipExamplesIterable", "TakeExamplesIterable"
 
 
 def is_dataset(source: object) -> bool:
@@ -30,11 +30,16 @@ def check_source(dataset: Any, lanes: int) -> None:
             f"{lanes} lanes need as many shards, and the dataset has {dataset.num_shards}; "
             "use fewer lanes, or more files"
         )
-    if lanes > 1 and any(type(stage).__name__ in _CUTS for stage in _stages(dataset)):
+    divided = {type(stage).__name__ for stage in _stages(dataset) if lanes > 1}
+    if _SKIP in divided:
+        raise ConfigError(
+            f"datasets would divide skip(n) among the stream's {lanes} lanes, so training would "
+            "see some of the first n rows; hold out whole files, or use filter"
+        )
+    if _TAKE in divided:
         log.warning(
-            "datasets divides skip(n) and take(n) among the stream's %d lanes, so they apply to "
-            "other rows than the first n. If you split off validation data with them, training "
-            "will see some of it; hold out whole files, or use filter",
+            "datasets divides take(n) among the stream's %d lanes, so it gives other rows than the "
+            "first n; to keep validation data apart, hold out whole files, or use filter",
             lanes,
         )
 
