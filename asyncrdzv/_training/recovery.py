@@ -30,6 +30,8 @@ class RecoveryProgress(NamedTuple):
     is_full: bool = False
     #: The newest commit that a rank had before a checkpoint was loaded in its place.
     given_up: int = -1
+    #: The job has a `checkpoint_dir`, and `FinishCheckpoint` has not been tried.
+    may_finish: bool = False
 
 
 class Restore(NamedTuple):
@@ -56,6 +58,10 @@ class WaitForHolders(NamedTuple):
     commits: int
 
 
+class FinishCheckpoint(NamedTuple):
+    """The ranks that took shards with them may have saved those. Add the rest, and plan again."""
+
+
 class WaitForStorage(NamedTuple):
     """Only a checkpoint can have the job's state. Try the storage, and make the plan again."""
 
@@ -75,7 +81,15 @@ class Fail(NamedTuple):
     reason: str
 
 
-Plan = Restore | LoadCheckpoint | WaitForHolders | WaitForStorage | StandAside | Fail
+Plan = (
+    Restore
+    | LoadCheckpoint
+    | WaitForHolders
+    | FinishCheckpoint
+    | WaitForStorage
+    | StandAside
+    | Fail
+)
 
 
 def plan_recovery(ranks: Sequence[RankInventory], progress: RecoveryProgress) -> Plan:
@@ -102,6 +116,8 @@ def plan_recovery(ranks: Sequence[RankInventory], progress: RecoveryProgress) ->
     in_memory = source is not None and ranks[source].token and not ranks[source].behind
     if ranks[0].storage_error and not in_memory:
         return WaitForStorage(ranks[0].storage_error)
+    if incomplete and progress.may_finish and not ranks[0].storage_error:
+        return FinishCheckpoint()
     if saved > max(commits, 0) and readable[-1].name != ranks[0].loaded:
         return LoadCheckpoint(readable[-1].name, max(newest, progress.given_up))
     if commits <= 0 and ranks[0].checkpoints and not readable:

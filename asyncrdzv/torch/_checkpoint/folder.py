@@ -124,6 +124,10 @@ class CheckpointFolder:
         names = [each.name for each in self._sound(self.checkpoints(commits))]
         return f"{self.path}/{names[0]}" if names else ""
 
+    def has_draft(self, commits: int) -> bool:
+        """Whether a node of this job has begun to save this commit, and none has finished."""
+        return any(number == commits for number, _ in self._drafts().unfinished())
+
     def read(
         self, name: str, pulse: Callable[[], None] = lambda: None
     ) -> tuple[Packed, list[Any]] | None:

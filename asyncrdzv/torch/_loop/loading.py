@@ -66,6 +66,19 @@ def wait_for_storage(context: RunContext, why: str) -> str:
     return ""
 
 
+def finish_checkpoint(group: Collectives, context: RunContext) -> None:
+    """Each rank adds what it holds to its commit's checkpoint, if that is begun. A collective."""
+    assert context.writer
+    writer, store = context.writer, context.store
+    with together(group, context) as pulse:
+        with contextlib.suppress(OSError):
+            if writer.folder.has_draft(store.commits):
+                writer.start(store.pin())
+        while writer.busy:
+            pulse()
+            writer.wait(_pulse_seconds(context))
+
+
 def read_shards(name: str, targets: Targets, group: Collectives, context: RunContext) -> None:
     """Each rank reads and checks its own regions. This is a collective."""
     assert context.writer

@@ -11,6 +11,7 @@ from asyncrdzv._training.inventory import Checkpoint, CommitId, RankInventory
 from asyncrdzv._training.lifecycle import RoundEnd
 from asyncrdzv._training.recovery import (
     Fail,
+    FinishCheckpoint,
     Holder,
     LoadCheckpoint,
     RecoveryProgress,
@@ -25,7 +26,7 @@ from asyncrdzv.errors import ConfigError, StateLostError, StateMismatchError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import Known, block_checksum, checksum
 from asyncrdzv.torch._loop.context import RunContext
-from asyncrdzv.torch._loop.loading import together, wait_for_storage
+from asyncrdzv.torch._loop.loading import finish_checkpoint, together, wait_for_storage
 from asyncrdzv.torch._loop.preemption import Preempted
 from asyncrdzv.torch._randomness import RandomState, reseed
 from asyncrdzv.torch._snapshot.early_sums import EarlySums
@@ -72,9 +73,8 @@ class Recovery:
         # As of before this round, whose rank 0 may write the record while others still restore.
         recorded = CommitId(last.commits, last.token) if (last := context.progress.last) else None
         host = settings.nodes_per_host or 1
-        progress = RecoveryProgress(
-            recorded, None, host, is_full=settings.usable(size + host) == size
-        )
+        is_full = settings.usable(size + host) == size
+        progress = RecoveryProgress(recorded, None, host, is_full, may_finish=bool(self._folder))
         ranks = self._gather_inventories()
         refusal = self._check_folders(ranks)
         while not refusal:
@@ -90,6 +90,10 @@ class Recovery:
                     if holders is None:
                         return NotRestored()
                     progress = progress._replace(holders=holders)
+                case FinishCheckpoint():
+                    finish_checkpoint(self._group, context)
+                    progress, self._listed = progress._replace(may_finish=False), None
+                    ranks = self._gather_inventories()
                 case WaitForStorage(reason):
                     refusal, ranks = self._wait_for_storage(reason), self._gather_inventories()
                 case StandAside(leavers, nobody_has_state):
@@ -139,7 +143,8 @@ class Recovery:
         else:
             probe = self._group.gather(None)[marker]
             same = bool(folder) == bool(paths[marker])
-            lacks = bool(folder and probe and folder.lacks(probe, seconds))
+            # A rank that has trained must stay, even if its mount has gone since.
+            lacks = bool(folder and probe and not tokens[me] and folder.lacks(probe, seconds))
             seen = self._group.gather(same and not lacks)
         if all(seen):
             return None

@@ -3,11 +3,14 @@
 import ctypes
 import logging
 import os
+import time
 
+import pytest
 import torch.distributed as dist
 
 from asyncrdzv.torch import ElasticState, run_elastic
 from asyncrdzv.torch._c10d import stuck
+from tests.torch.elastic.test_last_commit import node
 from tests.torch.nccl_stand_in import ALONE, WITH_GLOO, installed
 from tests.torch.nodes import LONG, die, job, total
 from tests.torch.zygote import eventually
@@ -58,3 +61,23 @@ def test_it_says_where_it_sits_and_saves_its_last_commit(start, url, tmp_path):
 def test_the_log_says_where_it_holds_the_gil(start, url, tmp_path):
     start(installed, training, url, "a", 1, holds_the_gil, tmp_path).recv()  # The signal wakes it.
     assert "in holds_the_gil" in (tmp_path / "a.log").read_text()
+
+
+def one_dies_and_one_is_stuck(pipe, name, membership, state, place):
+    stuck.STUCK_SECONDS, stuck._LOOKS = (0.5, 5) if name == "c" else (60, 60)
+    if (state.commits, place, membership.world_size) == (2, "step", 3):
+        pipe.send("here")
+        if name != "a":
+            time.sleep(LONG)
+
+
+@pytest.mark.slow
+def test_the_survivors_finish_the_checkpoint_of_a_stuck_ranks_shards(start, url, tmp_path):
+    # The others wait for a killed rank's shards until its lease has lapsed.
+    arguments = (1, 3), "sharded", one_dies_and_one_is_stuck, 6, {"lease_ttl": 8}
+    a, b, c = (start(node, url, name, *arguments, checkpoint_dir=tmp_path) for name in "abc")
+    assert a.recv() == b.recv() == c.recv() == "here"
+    b.close()
+    eventually(lambda: len([*tmp_path.glob("*/*.done")]) == 2)
+    c.close()  # As a launcher would. One shard is now only in the unfinished checkpoint.
+    assert a.recv()[:2] == ({-6}, [(0, 3), (2, 1)])
