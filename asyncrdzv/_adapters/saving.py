@@ -20,7 +20,13 @@ import torch
 from asyncrdzv import ConfigError
 from asyncrdzv._adapters.ranks import gather
 from asyncrdzv.torch import ElasticState
-from asyncrdzv.torch._checkpoint.calls import NotSavedError, OutageError, Tick, in_background
+from asyncrdzv.torch._checkpoint.calls import (
+    NotSavedError,
+    OutageError,
+    Tick,
+    in_background,
+    reason_of,
+)
 from asyncrdzv.torch._checkpoint.location import looks_like_a_url
 from asyncrdzv.torch._checkpoint.storage import FULL, Storage, open_storage
 from asyncrdzv.torch._loop.state import note_own_checkpoint
@@ -125,8 +131,7 @@ class Saves:
         if error and not is_storage_fault(error):
             raise error
         location = self._storage(self._root).location
-        text = error and (getattr(error, "strerror", None) or str(error))
-        if failure := max(gather(location.without_secrets(text or ""))):
+        if failure := max(gather(location.without_secrets(reason_of(error)) if error else "")):
             raise NotSavedError(failure)
 
     @property

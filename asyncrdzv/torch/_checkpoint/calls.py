@@ -87,6 +87,11 @@ class Calls:
         return len(self._stuck)
 
 
+def reason_of(error: BaseException) -> str:
+    """Never empty, as the text of a `TimeoutError` or a `MemoryError` often is."""
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
 def in_background(work: Callable[[], T]) -> futures.Future[T]:
     """Start `work` in a thread that does not keep the process from ending."""
     outcome: futures.Future[T] = futures.Future()

@@ -63,6 +63,8 @@ class Location:
         scheme, rest = schemes[0].lower(), text.strip()[schemes.end() :]
         if scheme in ("file://", "local://"):
             return cls.parse(re.sub("^localhost/", "/", rest))
+        if not rest.strip("/"):
+            raise ConfigError(f"checkpoint_dir has no bucket or folder after {scheme}")
         return cls(scheme + rest.rstrip("/"), is_url=True)
 
     @property

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import errno
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -141,7 +142,11 @@ class Disk(Storage):
     renames = True
 
     def exists(self, name: str) -> bool:
-        return self._run(lambda _: os.path.exists(self._path(name)))
+        # `os.path.exists` would take a mount that fails for one that lacks the file.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            self._run(lambda _: os.stat(self._path(name)))
+            return True
+        return False
 
     def make_folder(self, name: str) -> bool:
         with contextlib.suppress(FileExistsError):
@@ -269,7 +274,8 @@ class Remote(Storage):
             driver, root = url_to_fs(self.location.text, skip_instance_cache=True)
             if any(f":{each}@" in root or f"?{each}" in root for each in self.location.secrets):
                 raise OSError(errno.EACCES, "its driver takes no password and no query in a URL")
-            self._root, self._driver = root.rstrip("/"), driver
+            # A bucket would take two slashes, as in f"{base}/run", for a folder with no name.
+            self._root, self._driver = re.sub("(?<=[^:/])/+", "/", root).rstrip("/"), driver
         self._driver.invalidate_cache()
         return self._driver
 

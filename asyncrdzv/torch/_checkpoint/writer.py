@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from asyncrdzv._protocol.steering import LastCheckpoint
 from asyncrdzv._runtime import log
 from asyncrdzv._runtime.time import Deadline
+from asyncrdzv.torch._checkpoint.calls import reason_of
 from asyncrdzv.torch._snapshot.store import Pin
 
 if TYPE_CHECKING:
@@ -127,8 +128,7 @@ class CheckpointWriter:
                     self._fail(commits, "other ranks have not written their shards; see their logs")
             except Exception as error:
                 if pin or not self.failure:
-                    why = getattr(error, "strerror", None) or str(error)
-                    self._fail(pin.commit.number if pin else commits, why)
+                    self._fail(pin.commit.number if pin else commits, reason_of(error))
                 traceback.clear_frames(error.__traceback__)  # They hold a copy of the state.
             finally:
                 if pin:

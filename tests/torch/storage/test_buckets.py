@@ -126,6 +126,28 @@ def test_a_large_state_goes_in_parts_and_chunks(bucket, monkeypatch):
     assert "-" in bucket.files.info(f"{bucket.url}/commit-0000000001/__0_0.distcp")["ETag"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["s3://{}//runs//one", "simplecache::s3://{}/runs/one"])
+def test_another_spelling_is_the_same_folder(bucket, form):
+    save(bucket.url, 1)
+    CheckpointFolder(place := form.format(bucket.name), "job").check()
+    assert newest(place) == 1
+    save(place, 2)
+    assert newest(bucket.url) == newest(place) == 2
+
+
+@pytest.mark.slow
+def test_a_bucket_that_has_gone_is_not_made_and_serves_again_once_it_is_back(bucket):
+    save(bucket.url, 1, folder=(folder := CheckpointFolder(bucket.url, "job")))
+    bucket.files.rm(bucket.name, recursive=True)
+    with pytest.raises(OSError, match="bucket does not exist"):
+        save(bucket.url, 2, folder=folder)
+    assert not bucket.files.exists(bucket.name)
+    bucket.files.mkdir(bucket.name)
+    save(bucket.url, 3, folder=folder)
+    assert newest(bucket.url) == 3
+
+
 def test_what_is_missing_is_refused_and_no_bucket_is_made(bucket, monkeypatch):
     def refusal(url):
         with pytest.raises(ConfigError, match="cannot be written") as raised:

@@ -9,11 +9,13 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from asyncrdzv import Job, StateLostError
+from asyncrdzv._adapters.saving import NotSavedError, Saves
 from asyncrdzv._cli import views
 from asyncrdzv._cli.metrics import JobsCollector
 from asyncrdzv.torch import ElasticState, run_elastic
@@ -84,6 +86,46 @@ def test_a_job_regroups_and_leaves_while_its_storage_hangs(start, url, tmp_path)
     assert (outcome.code, a.exit_code()) == (143, 0)
     for text in "going on from memory", "no progress for 1 s", "is overdue, and the last was of":
         assert any(text in warning for warning in warnings), warnings
+
+
+def loses_its_mount(pipe, name, membership, state, place):
+    CheckpointFolder.lacks = lambda *_: True
+    if (state.commits, place, membership.world_size) == (2, "step", 2):
+        pipe.send("training")
+        membership.changed()
+
+
+@pytest.mark.slow
+def test_a_rank_whose_mount_has_gone_outlasts_an_arrival(start, url, tmp_path):
+    def rank(name, scene):
+        arguments = (2, 3), "copy", scene, 6, {"last_call": 0.1}
+        return start(node, url, name, *arguments, checkpoint_dir=tmp_path)
+
+    a, b = (rank(name, loses_its_mount) for name in "ab")
+    assert a.recv() == b.recv() == "training"
+    c = rank("c", calm)
+    assert [(done[0], done[1][-1][1]) for done in (a.recv(), b.recv(), c.recv())] == [({-6}, 3)] * 3
+
+
+def test_a_mount_that_fails_is_not_taken_for_another_folder(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    folder = CheckpointFolder(tmp_path, "job")
+    assert folder.lacks("probe", 60)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", fail)
+        assert not folder.lacks("probe", 60)
+
+
+def test_a_failure_with_no_text_is_a_failure(tmp_path, monkeypatch):
+    with pytest.raises(NotSavedError, match="TimeoutError"):
+        Saves(str(tmp_path), 60, lambda: None).run(Mock(side_effect=TimeoutError))
+    monkeypatch.setattr(CheckpointFolder, "save", Mock(side_effect=MemoryError))
+    writer = CheckpointWriter(CheckpointFolder(tmp_path, "job"), 60)
+    writer.start(Mock(shards=None, **{"commit.number": 1}))
+    writer.wait()
+    assert writer.failure == "MemoryError"
 
 
 def fail_while(flag, path, mode):

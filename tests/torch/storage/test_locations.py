@@ -25,6 +25,12 @@ def test_no_spelling_of_a_url_is_a_local_folder(given):
         Location.parse(given)
 
 
+@pytest.mark.parametrize("given", ["s3://", "gs:/// "])
+def test_a_url_needs_a_bucket(given):
+    with pytest.raises(ConfigError, match="has no bucket"):
+        Location.parse(given)
+
+
 class CloudPath(os.PathLike):
     def __fspath__(self):
         return "/cache/bucket/run"
