@@ -86,8 +86,8 @@ def run_elastic(
             nothing else may change them.
         hang_timeout: A rank that has kept the others waiting in a collective for this long is
             left out. `state.busy()` and the time before a round's first commit are exempt.
-            With `None`, a rank other than 0 is left out once it has shown no sign of work for
-            20 to 35 s, if `min_nodes` remain. With `math.inf`, the others wait for `timeout`.
+            With `None`, a rank other than 0 that holds up the others and shows no sign of work is
+            left out after 20 to 35 s, if `min_nodes` remain. With `math.inf`, they wait `timeout`.
         on_stop: For checkpoints of your own. Every rank calls it in the commit after which a
             SIGTERM leaves fewer than `min_nodes`. With it, nodes that have no state do not wait
             for one that has, so `train` must load your checkpoint if `state.commits` is 0.

@@ -5,12 +5,14 @@ from torch.utils.data import DataLoader
 
 from asyncrdzv import ConfigError
 from asyncrdzv.torch import ElasticLoader, ElasticSampler
+from asyncrdzv.torch._data import place
 
 
 def loader_of(monkeypatch, rank, world_size, size, batch_size, most, **options):
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_rank", lambda: rank)
     monkeypatch.setattr(dist, "get_world_size", lambda: world_size)
+    monkeypatch.setattr(place, "_places", {})  # As in a new group.
     plain = DataLoader(range(size), collate_fn=list)
     return ElasticLoader(plain, batch_size, micro_batch_size=most, seed=3, **options)
 
