@@ -26,7 +26,7 @@ _running: set["GlooThread"] = set()
 
 
 class GlooThread:
-    """Runs functions of the group, one after another. The first call must be `connect`."""
+    """Runs functions of the group, one after another. There is none before `connect`."""
 
     def __init__(self, membership: Membership | BlockingMembership) -> None:
         self._membership = membership

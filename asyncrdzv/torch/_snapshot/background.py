@@ -5,6 +5,9 @@ this rank's progress in the watch for hung ranks. They are gloo's, between block
 so that no NCCL call is ever made from a second thread.
 """
 
+import contextlib
+import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
@@ -17,6 +20,10 @@ from asyncrdzv.torch._c10d.collectives import Messages
 from asyncrdzv.torch._c10d.gloo_thread import GlooThread
 
 T = TypeVar("T")
+
+#: A thread that is this nice gets a quarter of a core that training wants too. With less, the
+#: replicas of a job that keeps all cores busy would fall far behind.
+_NICENESS = 5
 
 
 class BackgroundPeers:
@@ -55,6 +62,7 @@ class BackgroundGroup:
         """Begin to, unless that has been done. All ranks must."""
         if not self._thread:
             self._thread = GlooThread(self._membership)
+            self._thread.submit(lambda _: _give_way())  # gloo's own threads inherit it.
             self._connected = self._thread.connect("asyncrdzv/replicas", None, self._timeout)
 
     def submit(self, job: Callable[[BackgroundPeers], T]) -> Future[T]:
@@ -64,3 +72,10 @@ class BackgroundGroup:
     def close(self) -> None:
         if self._thread:
             self._thread.close()
+
+
+def _give_way() -> None:
+    """Lower this thread's priority. Only Linux has one for each thread."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.nice(_NICENESS)
