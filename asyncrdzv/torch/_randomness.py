@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from attrs import frozen
 
-from asyncrdzv.torch._checksum import checksum
+from asyncrdzv.torch._checksum import block_checksum
 
 
 @frozen(eq=False)
@@ -46,9 +46,7 @@ class RandomState:
         return zlib.crc32(b"".join(moved)) + 1 if moved else 0
 
     def _as_bytes(self) -> list[bytes]:
-        torchs = [
-            b"" if each is None else checksum(each).encode() for each in (self.cpu, self.cuda)
-        ]
+        torchs = [b"" if t is None else b"%d" % block_checksum(t) for t in (self.cpu, self.cuda)]
         numpy = self.numpy[1].tobytes() + b"%d" % self.numpy[2] if self.numpy else b""
         return [*torchs, b"%d" % hash(self.python[1]), numpy]
 

@@ -27,11 +27,15 @@ class Copier:
         self._pins.append((released, {block.data_ptr() for block in blocks}))
 
     def writable(self, blocks: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """Those of these blocks that are neither live, nor a frozen tensor's, nor being saved."""
+        """Those of these blocks that are neither live, nor a frozen tensor's, nor being saved.
+
+        Each comes once, though tied shards have had one block for as long as they were frozen.
+        """
         self._pins = [pin for pin in self._pins if not pin[0].is_set()]
         taken = {copy.data_ptr() for copy in self.frozen.copies.values()}
         taken.update(*(addresses for _, addresses in self._pins))
-        return [b for b in blocks if b.data_ptr() not in taken and not self._weights.has(b)]
+        unique = {block.data_ptr(): block for block in blocks}
+        return [b for at, b in unique.items() if at not in taken and not self._weights.has(b)]
 
     def allocate(
         self, sources: Sequence[torch.Tensor], spare: Iterable[torch.Tensor], *, thorough: bool
@@ -41,7 +45,7 @@ class Copier:
         With `thorough`, a frozen tensor keeps its block only if every byte is still equal.
         """
         self.offload.wait()
-        shared, spare = self._weights.addresses(), self.writable(spare)
+        shared, spare = self._weights.choose(), self.writable(spare)
         spans = [*map(span_of, sources)]
         copied = {
             span

@@ -52,6 +52,10 @@ class FrozenTensors:
         self._found: dict[str, Frozen] | None = None
         self._checks, self._is_level = 0, True
 
+    @property
+    def live_blocks(self) -> Iterable[torch.Tensor]:
+        return self._watched.values()
+
     def check(
         self, objects: Values, spans: Set[Span], *, thorough: bool
     ) -> dict[Span, torch.Tensor]:

@@ -7,7 +7,7 @@ from torch import nn
 
 from asyncrdzv.torch._checksum import block_checksum
 from asyncrdzv.torch._compat import write_count
-from asyncrdzv.torch._tensors.packing import has_plain_memory, memory_of
+from asyncrdzv.torch._tensors.packing import has_plain_memory, memory_of, span
 from asyncrdzv.torch._tensors.subclasses import flatten
 from asyncrdzv.torch._tensors.tree import is_dtensor, is_tensor, leaves, local_of
 
@@ -20,21 +20,35 @@ class MutationGuard:
     torch counts the writes to a tensor, but not those through `.data`. So a few bytes from all over
     each are kept too. A thorough guard has each parameter's checksum, which also forgives a write
     that changes nothing, such as DDP's first broadcast.
+
+    An `earlier` guard of much the same memory saves most of the work of making this one.
     """
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool = False) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        *,
+        thorough: bool = False,
+        earlier: "MutationGuard | None" = None,
+    ) -> None:
         self.counts_writes = True
-        self._tensors = tensors
-        self._writes = {name: write_count(tensor) for name, tensor in tensors.items()}
+        self._writes: list[tuple[str, torch.Tensor, int]] = []
         self._checksums: dict[str, tuple[torch.Tensor, int]] = {}
         self._picks: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
+        self._sizes: list[tuple[torch.Tensor, int]] = []
+        known = earlier._picks_by_memory() if earlier else {}  # noqa: SLF001
         for name, tensor in tensors.items():
-            for block in map(memory_of, plain_parts(tensor)):
-                # An odd step meets the low bytes of numbers as well as the high ones.
-                pick = block[:: block.numel() // _SAMPLED_BYTES | 1]
-                self._picks.setdefault(block.device, []).append((name, pick))
+            self._writes.append((name, tensor, write_count(tensor)))
+            for part in plain_parts(tensor):
+                if part is not tensor:  # A write to a shard does not count for its DTensor.
+                    self._writes.append((name, part, write_count(part)))
+                if (pick := known.get((part.data_ptr(), size := span(part)))) is None:
+                    # An odd step meets the low bytes of numbers as well as the high ones.
+                    pick = memory_of(part)[:: size // _SAMPLED_BYTES | 1]
+                self._picks.setdefault(pick.device, []).append((name, pick))
+                self._sizes.append((pick, size))
                 if thorough and type(tensor) is nn.Parameter:
-                    self._checksums[name] = block, block_checksum(block)
+                    self._checksums[name] = (block := memory_of(part)), block_checksum(block)
         self._samples = self._sample()
         self._changed: str | None = None
 
@@ -45,18 +59,21 @@ class MutationGuard:
         return name
 
     def all_changed(self) -> Iterator[str]:
-        for name, tensor in self._tensors.items():
+        for name, tensor, count in self._writes:
             if name in self._checksums:
                 block, before = self._checksums[name]
                 if block_checksum(block) != before:
                     yield name
-            elif self.counts_writes and write_count(tensor) != self._writes[name]:
+            elif self.counts_writes and write_count(tensor) != count:
                 yield name
         for device, now in self._sample().items():
             if not torch.equal(now, self._samples[device]):
                 names, picks = zip(*self._picks[device], strict=True)
                 differences = (now != self._samples[device]).cpu().split([*map(len, picks)])
                 yield from (n for n, each in zip(names, differences, strict=True) if each.any())
+
+    def _picks_by_memory(self) -> dict[tuple[int, int], torch.Tensor]:
+        return {(pick.data_ptr(), size): pick for pick, size in self._sizes}
 
     def _sample(self) -> dict[torch.device, torch.Tensor]:
         return {on: torch.cat([pick for _, pick in picks]) for on, picks in self._picks.items()}

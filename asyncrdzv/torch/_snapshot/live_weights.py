@@ -48,6 +48,8 @@ class LiveWeights:
         self._registry, self.shared = registry, shared
         self.spoilt = False
         self._addresses: set[int] = set()
+        #: From `choose` to `note_commit`.
+        self._chosen: dict[str, torch.Tensor] = {}
         self._pins: list[threading.Event] = []
         self._guard = MutationGuard({})
         #: While `train` runs: its group, and whether all ranks there vote before a step.
@@ -64,9 +66,10 @@ class LiveWeights:
         """Whether they have been changed for the next commit, which cannot be undone."""
         return bool(self._stepped or (self._step_was_skipped() and self._guard.changed()))
 
-    def addresses(self) -> set[int]:
-        """Those of the live tensors that the next snapshot will share."""
-        return {tensor.data_ptr() for tensor in self._tensors().values()}
+    def choose(self) -> set[int]:
+        """Find the live tensors that the next snapshot will share, and return their addresses."""
+        self._chosen = self._tensors()
+        return {tensor.data_ptr() for tensor in self._chosen.values()}
 
     def has(self, block: torch.Tensor) -> bool:
         """Whether the present snapshot shares this memory with a live tensor."""
@@ -110,7 +113,8 @@ class LiveWeights:
             )
 
     def note_commit(self, commits: int) -> None:
-        tensors = self._tensors()
+        """The snapshot now has the tensors that `choose` has found."""
+        tensors, self._chosen = self._chosen, {}
         self._addresses = {tensor.data_ptr() for tensor in tensors.values()}
         self._stepped, self.spoilt = [], False
         if self._round:
@@ -151,7 +155,8 @@ class LiveWeights:
 
     def _watch(self, tensors: Mapping[str, torch.Tensor], *, thorough: bool) -> None:
         self._guard.counts_writes = False
-        self._guard, self._scales = MutationGuard(tensors, thorough=thorough), self._read_scales()
+        self._guard = MutationGuard(tensors, thorough=thorough, earlier=self._guard)
+        self._scales = self._read_scales()
         for each in self._objects().values():
             if isinstance(each, Optimizer) and each not in self._hooks:
                 self._hooks[each] = each.register_step_pre_hook(self._before_step)

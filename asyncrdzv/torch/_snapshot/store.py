@@ -195,7 +195,9 @@ class SnapshotStore:
             self._settle()
         self._weights.check()
         tree, sharded = self._registry.capture_checked(commit)
-        packed, structure = self._registry.pack(tree), Structure(self._registry.values)
+        held = self._snapshot.packed.blocks if self._snapshot and self._weights.shared else ()
+        packed = self._registry.pack(tree, [*held, *self._frozen.live_blocks])
+        structure = Structure(self._registry.values)
         shards = [*map(local_of, sharded.values())]
         self._prepared = _Prepared(Snapshot(packed, structure), sharded, shards, tree)
         form = commit.token, commit.number // _FORM_COMMITS, [*tree], [*self._registry.attached]
@@ -217,16 +219,16 @@ class SnapshotStore:
 
     def publish(self, plan: KeepPlan = _AT_ONCE, background: BackgroundGroup | None = None) -> None:
         """Do with the prepared commit what the vote has decided. With shards, a collective."""
+        earlier = self._passed[1] if self._passed and plan.pass_over else None
         prepared, self._prepared, self._passed = self._prepared, None, None
         if not prepared:
             if plan.thorough:
                 self._frozen.mend()
             return
         if plan.pass_over:
-            tensors = (
-                x for _, x in leaves([prepared.tree, prepared.sharded]) if torch.is_tensor(x)
-            )
-            self._passed = prepared, MutationGuard({str(n): x for n, x in enumerate(tensors)})
+            found = leaves([_without_header(prepared.tree), prepared.sharded])
+            tensors = {str(n): x for n, (_, x) in enumerate(found) if torch.is_tensor(x)}
+            self._passed = prepared, MutationGuard(tensors, earlier=earlier)
         elif prepared.sharded:
             self._stage(prepared, plan, background)
         else:
@@ -261,7 +263,7 @@ class SnapshotStore:
         if not tree[flag]:
             tree[flag], tree[HEADER]["commits"] = True, number
             self.random = {number: self.random[old.commits]}
-        packed = with_step(tree, old.packed, self._registry, self._weights.addresses())
+        packed = with_step(tree, old.packed, self._registry, self._weights.choose())
         self._hold(evolve(old, packed=packed))
 
     def note_attached(self) -> None:

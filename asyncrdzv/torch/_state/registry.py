@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -115,8 +115,8 @@ class StateRegistry:
                 check_optimizer(name, self.attached[name])
         return tree, sharded
 
-    def pack(self, tree: Mapping[str, Any]) -> Packed:
-        return pack(tree, self.pending)
+    def pack(self, tree: Mapping[str, Any], ready: Iterable[torch.Tensor] = ()) -> Packed:
+        return pack(tree, self.pending, ready)
 
     def note_commit(self) -> None:
         self.commits += 1

@@ -1,5 +1,6 @@
 """Sharded tensors: the stubs that stand for them in a snapshot, and the kinds that are refused."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -36,6 +37,7 @@ class Stub(NamedTuple):
     def key(self) -> str:
         return ".".join(self.path)
 
+    @functools.lru_cache(2**16)  # noqa: B019 - Every commit asks again, and a stub is small.
     def dump(self) -> str:
         return _STUB + json.dumps([self.path, self.shape, dtype_name(self.dtype)])
 
@@ -73,12 +75,15 @@ def sharding_of(tensors: Mapping[str, Any]) -> tuple[Sharding, list[Cell]]:
 
 def take_out_shards(name: str, tree: Any) -> tuple[Any, dict[str, Any]]:
     """`tree` with a stub for each sharded tensor, and those tensors by their stubs' keys."""
-    tensors = {}
+    tensors, checked = {}, set()
 
     def take_out(path: Path, leaf: Any) -> Any:
         if not is_dtensor(leaf):
             return leaf
-        _check_placements(path, leaf)
+        _check_shard(path, leaf)
+        if (kind := (id(leaf.device_mesh), leaf.placements)) not in checked:
+            _check_placements(path, leaf)
+            checked.add(kind)
         stub = Stub(tuple(map(str, path)), tuple(leaf.shape), leaf.dtype)
         tensors[stub.key] = leaf
         return stub.dump()
@@ -112,7 +117,7 @@ def check_optimizer(name: str, optimizer: Optimizer) -> None:
                 )
 
 
-def _check_placements(path: Path, tensor: Any) -> None:
+def _check_shard(path: Path, tensor: Any) -> None:
     if is_subclass(local := local_of(tensor)):
         forms = [(each.shape, each.dtype) for each in inner_tensors(local).values()]
         if forms not in ([], [(local.shape, local.dtype)]):  # It is more than a view of one tensor.
@@ -121,6 +126,9 @@ def _check_placements(path: Path, tensor: Any) -> None:
                 f"{type(local).__name__}, which asyncrdzv cannot reshard; use plain tensors there, "
                 "as torch.optim.AdamW does, or do not shard the model"
             )
+
+
+def _check_placements(path: Path, tensor: Any) -> None:
     for placement in tensor.placements:
         if type(placement).__name__ not in ("Shard", "Replicate", STRIDED_SHARD):
             raise ConfigError(

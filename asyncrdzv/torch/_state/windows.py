@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -86,4 +87,4 @@ def is_finite(tensor: torch.Tensor) -> bool:
     """One pass and no scratch memory, since the least and the greatest carry any NaN along."""
     if not (tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel()):
         return True
-    return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+    return all(map(math.isfinite, torch.stack(torch.aminmax(tensor)).tolist()))

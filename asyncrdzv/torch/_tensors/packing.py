@@ -7,7 +7,7 @@ code, wherever the state goes.
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -110,15 +110,17 @@ class Packed:
         return pack(Packed(evolve(self.layout, outline=outline), self.blocks).tree(), self)
 
 
-def pack(tree: Any, source: Packed | None = None) -> Packed:
+def pack(tree: Any, source: Packed | None = None, ready: Iterable[torch.Tensor] = ()) -> Packed:
     """Take `tree` apart. The blocks are its tensors' own memory, and not a copy.
 
-    Tensors that lie in the blocks of `source` belong on the devices that its layout gives.
+    Tensors that lie in the blocks of `source` belong on the devices that its layout gives. A block
+    among `ready` that is the very memory serves again, since making one is half of the work.
     """
     tensors: list[torch.Tensor] = []
     outline = map_leaves(tree, functools.partial(_take_out, tensors))
     views: dict[int, View] = {}
     blocks: list[torch.Tensor] = []
+    by_memory = {(block.data_ptr(), block.nbytes): block for block in ready}
     for start, end, members in _overlapping(tensors):
         if len(members) > 1:
             # From the storage's start, which in a mapped file can be at any address.
@@ -132,10 +134,11 @@ def pack(tree: Any, source: Packed | None = None) -> Packed:
                 tuple(tensor.shape),
                 tensor.stride(),
                 tensor.dtype,
-                isinstance(tensor, torch.nn.Parameter),
+                type(tensor) is torch.nn.Parameter,
                 tensor.requires_grad and tensor.is_leaf,
             )
-        blocks.append(_bytes_at(tensors[members[0]], start, end))
+        block = by_memory.get((start, end - start))
+        blocks.append(_bytes_at(tensors[members[0]], start, end) if block is None else block)
     in_order = [views[index] for index in range(len(tensors))]
     known = zip(source.blocks, source.layout.devices, strict=True) if source else ()
     homes = {block.untyped_storage().data_ptr(): device for block, device in known}

@@ -88,8 +88,10 @@ def is_dtensor(leaf: object) -> bool:
 
 def local_of(tensor: Any) -> torch.Tensor:
     """This rank's own memory of a tensor, sharded or not."""
-    with torch.no_grad():
-        local: torch.Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    local: torch.Tensor = tensor
+    if is_dtensor(tensor):
+        with torch.no_grad():
+            local = tensor.to_local()
     return local.detach() if is_tensor(local) else local
 
 

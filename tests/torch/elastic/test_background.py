@@ -1,7 +1,9 @@
 """Replicas that travel beside training, and the commits that are passed over meanwhile."""
 
 import asyncio
+import os
 import signal
+import sys
 import threading
 from concurrent import futures
 
@@ -14,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 
 from asyncrdzv import Job
+from asyncrdzv._runtime import handle_of
 from asyncrdzv._training import commit as plans
 from asyncrdzv.torch import ElasticState, run_elastic
 from asyncrdzv.torch._c10d.collectives import Collectives
@@ -177,6 +180,55 @@ def test_a_frozen_shard_is_sent_once_and_again_when_it_changes(start, url):
     sent, weights = survivor.recv()
     assert [each > 2**17 for each in sent] == [True, False, False, False, True, True]
     assert weights == [[7], [3]]
+
+
+def with_a_tied_teacher(pipe, url):
+    """Returns the values of each shard that the last commit has, here and in the replica."""
+
+    def train(membership, state):
+        model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(3)))
+        model.requires_grad_(False)[2].weight = model[1].weight
+        state.attach(model=fully_shard(model, mesh=init_device_mesh("cpu", (2,))))
+        single, tied = (each.detach().to_local().data for each in model.parameters())
+        kept = []
+        for step in range(7):
+            single.fill_(step * (step > 3))
+            tied.fill_(-step * (step > 2))
+            state.commit()
+            (shards,) = handle_of(state).shard_sets.values()
+            parts = shards.held.values()
+            kept.append([[p.shard(key).unique().tolist() for key in p.index] for p in parts])
+        return kept
+
+    return run_elastic(job(url, 2), train, ElasticState())
+
+
+def test_tied_shards_that_were_frozen_do_not_give_their_one_block_to_two_others(start, url):
+    steps = [(step * (step > 3), -step * (step > 2)) for step in range(7)]
+    for each in [start(with_a_tied_teacher, url) for _ in "ab"]:
+        assert each.recv() == [[[[single], [tied], [tied]]] * 2 for single, tied in steps]
+
+
+def priorities(pipe, url):
+    """Returns how much nicer training and the background have become."""
+    before, seen = os.nice(0), []
+    link = Link()
+    failpoints.before("agree in the background", lambda: seen.append(os.nice(0)))
+
+    def train(membership, state):
+        state.attach(model=sharded_ones(membership))
+        for _ in range(2):
+            state.commit()
+            link.catch_up()
+        return os.nice(0) - before, seen[0] > min(before, 18)
+
+    return run_elastic(job(url, 2), train, ElasticState())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have one priority a process")
+def test_only_the_background_gives_way(start, url):
+    for each in [start(priorities, url) for _ in "ab"]:
+        assert each.recv() == (0, True)
 
 
 def on_two_hosts(pipe, url, name):
