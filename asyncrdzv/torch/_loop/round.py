@@ -305,9 +305,12 @@ class TrainingRound:
             return True
         if not context.writer:
             return False
+        context.store.keep_if_arrived()  # As the other ranks do, whose shards must match.
         context.writer.start(pin := context.store.pin())
         context.writer.wait()
-        return bool(pin) and not context.writer.failure
+        with contextlib.suppress(OSError):  # A rank's own shards are not yet a checkpoint.
+            return bool(pin and context.writer.folder.holding(pin.commit.number))
+        return False
 
     def _on_own_error(self, error: Exception) -> RoundEnd | None:
         """How an error out of `train` ends the round. `None` if a broken round may be its cause."""

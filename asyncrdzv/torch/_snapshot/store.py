@@ -176,13 +176,17 @@ class SnapshotStore:
                     stale[0],
                 )
 
+    def keep_if_arrived(self) -> None:
+        """Keep a staged commit whose replicas have all arrived by now."""
+        if self._staged and self._staged[1].done() and not self._staged[1].exception():
+            self._settle()
+
     def end_round(self) -> None:
-        """Keep a staged commit if it has arrived by now, and let go of the round's tensors.
+        """Keep a staged commit if it has arrived, and let go of the round's tensors.
 
         Otherwise its shards stay, since its barrier may have ended for another rank.
         """
-        if self._staged and self._staged[1].done() and not self._staged[1].exception():
-            self._settle()
+        self.keep_if_arrived()
         self._staged, self._passed, self._spare, self.shards.parts = None, None, [], []
         self._frozen.let_go()
         if self.snapshot and self.commits < self._registry.commits:

@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 from asyncrdzv.torch import ElasticState, run_elastic
 from asyncrdzv.torch._c10d import stuck
+from tests.torch import failpoints
+from tests.torch.elastic.test_background import Link
 from tests.torch.elastic.test_last_commit import node
 from tests.torch.nccl_stand_in import ALONE, WITH_GLOO, installed
 from tests.torch.nodes import LONG, die, job, total
@@ -71,8 +73,16 @@ def one_dies_and_one_is_stuck(pipe, name, membership, state, place):
             time.sleep(LONG)
 
 
+def node_that_sends_in_the_background(*arguments, **options):
+    """Commit 2 has arrived, and no later commit has looked at that."""
+    link = Link()
+    failpoints.after("publish", lambda *_: link.catch_up())
+    return node(*arguments, **options)
+
+
 @pytest.mark.slow
-def test_the_survivors_finish_the_checkpoint_of_a_stuck_ranks_shards(start, url, tmp_path):
+@pytest.mark.parametrize("node", [node, node_that_sends_in_the_background])
+def test_the_survivors_finish_the_checkpoint_of_a_stuck_ranks_shards(start, url, tmp_path, node):
     # The others wait for a killed rank's shards until its lease has lapsed.
     arguments = (1, 3), "sharded", one_dies_and_one_is_stuck, 6, {"lease_ttl": 8}
     a, b, c = (start(node, url, name, *arguments, checkpoint_dir=tmp_path) for name in "abc")
