@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv import Job
 from asyncrdzv._rendezvous.stalls import watchdog
-from asyncrdzv._rendezvous.stalls.work import WorkMeter
+from asyncrdzv._rendezvous.stalls import work
 from asyncrdzv._runtime import bridge
 from asyncrdzv.torch import ElasticState, run_elastic
 from tests.support import ids
@@ -227,7 +227,8 @@ def measuring(pipe, case):
     scene, waits, works = WORK[case]
     stop = threading.Event()
     (thread := threading.Thread(target=scene, args=[stop])).start()
-    meter = WorkMeter(thread.native_id)
+    work._HARD_WORK = work._HARD_WORK._replace(ticks=5)  # The looks below come ten times as often.
+    meter = work.WorkMeter(thread.native_id)
 
     def look():
         time.sleep(0.1)
