@@ -14,8 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv import Job
-from asyncrdzv._rendezvous.stalls import watchdog
-from asyncrdzv._rendezvous.stalls import work
+from asyncrdzv._rendezvous.stalls import watchdog, work
 from asyncrdzv._runtime import bridge
 from asyncrdzv.torch import ElasticState, run_elastic
 from tests.support import ids
