@@ -29,12 +29,12 @@ CLUSTER_PACKAGES = iproute2 munge nftables openssl slurm-client slurmctld slurmd
 
 # Side by side, since installing and linting use only one core each.
 test:
-	$(MAKE) -j4 lint docs test-oldest-quick test-all
+	$(MAKE) -j4 lint docs test-all
 
 test-all: setup
 	$(PYTEST) -m 'not slow'
 
-test-slow: setup
+test-slow: setup test-oldest-quick
 	$(PYTEST) -m slow
 
 check: lint

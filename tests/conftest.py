@@ -29,6 +29,13 @@ def pytest_configure():
     sys.dont_write_bytecode = False
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (quick := item.get_closest_marker("slow_except")) and item.callspec.id not in quick.args:
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection would go through all that torch has imported.
 

@@ -40,6 +40,7 @@ def test_the_supervisor(examples):
     assert "gpt: finished" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_notebook(examples, tmp_path):
     notebook = nbformat.read(examples / "notebook.ipynb", as_version=4)
     NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()

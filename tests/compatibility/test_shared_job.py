@@ -51,6 +51,7 @@ async def work_together(nodes):
     assert popped == ids(nodes)
 
 
+@pytest.mark.slow_except("latest-today's code coordinates")
 async def test_rounds_and_their_stores_through_kills_to_the_finish(url, nodes):
     a, b, c, d = nodes
     await work_together(nodes)
@@ -75,6 +76,7 @@ async def test_rounds_and_their_stores_through_kills_to_the_finish(url, nodes):
     assert await Raw(url).list() == {}
 
 
+@pytest.mark.slow_except("latest-the release coordinates")
 async def test_an_eviction_an_arrival_and_a_finish(url, nodes, spawn, released):
     a, b, c, d = nodes
     spares = [await spawn(url, "e", 1, 4, release=released), await spawn(url, "f", 1, 4)]

@@ -57,6 +57,7 @@ def trainer(sides, url, tmp_path):
         yield start
 
 
+@pytest.mark.slow_except("latest-today-released")
 @EITHER_FIRST
 def test_a_newcomer_of_another_release_is_refused_and_the_job_trains_on(
     trainer, tmp_path, first, other

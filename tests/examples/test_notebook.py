@@ -40,6 +40,7 @@ def rows(page):
     ]
 
 
+@pytest.mark.slow
 def test_the_example_runs(tmp_path):
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "store it without outputs"

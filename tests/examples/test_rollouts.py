@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 from tests.support import ROOT, python
 
 
+@pytest.mark.slow
 def test_workers_use_only_whole_versions_and_the_trainer_outlasts_them():
     done = python(ROOT / "examples/rollouts.py")
     assert "Traceback" not in done.stdout + done.stderr

@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from asyncrdzv import Job
 from tests.support import ROOT
@@ -63,6 +64,7 @@ def test_two_jobs_each_replace_a_crashed_worker_and_resume():
         assert f"{job}: finished after 6 steps" in run.output
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced_and_a_job_without_restarts_fails_alone(url):
     with supervisor(url, "gpt", "bert", ENDLESS, "--max-restarts=1") as run:
         run.expect("gpt: round 1")

@@ -18,6 +18,7 @@ from tests.torch.zygote import eventually
 CLI = "-m", "asyncrdzv._cli"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [pytest.param("--role=default", marks=pytest.mark.slow), "--in-process"],

@@ -39,6 +39,7 @@ def stay_until_healed(crew, fault, stayed, everyone):
     return entries
 
 
+@pytest.mark.slow_except("agent")
 @both_launchers
 def test_a_firewalled_newcomer(crew, program):
     crew.start(program, "ab", 2, 3, last_call=0)
@@ -53,6 +54,7 @@ def test_a_firewalled_newcomer(crew, program):
     assert "left out" not in shown_status(crew)
 
 
+@pytest.mark.slow_except("trainer-c")
 @pytest.mark.parametrize(("program", "victim"), [(trainer, "a"), (trainer, "c"), (agent, "a")])
 def test_a_host_that_is_cut_from_its_peers_in_mid_run(crew, program, victim):
     others = "abc".replace(victim, "")
@@ -64,6 +66,7 @@ def test_a_host_that_is_cut_from_its_peers_in_mid_run(crew, program, victim):
     stay_until_healed(crew, fault, others, "abc")
 
 
+@pytest.mark.slow
 @both_launchers
 def test_one_cut_link_of_three_costs_one_of_its_ends(crew, program):
     crew.start(program, "abc", 2, 3, timeout=TIMEOUT)
@@ -76,6 +79,7 @@ def test_one_cut_link_of_three_costs_one_of_its_ends(crew, program):
     stay_until_healed(crew, fault, stayed, "abc")
 
 
+@pytest.mark.slow_except("trainer")
 @both_launchers
 def test_two_newcomers_do_not_outvote_the_member_that_holds_the_state(crew, program):
     crew.start(program, "z", 1, 3, last_call=0.5)
@@ -98,6 +102,7 @@ def test_two_newcomers_do_not_outvote_the_member_that_holds_the_state(crew, prog
         assert {each.origin for each in entries} == {"z"}
 
 
+@pytest.mark.slow
 def test_process_group_raises_on_every_rank_of_such_a_round(crew):
     fault = crew.site.isolate(crew["c"])
     crew.start(summer, "abc", 2, 3)
@@ -109,6 +114,7 @@ def test_process_group_raises_on_every_rank_of_such_a_round(crew):
     assert [each.total for each in crew.world("abc")] == [3, 3, 3]
 
 
+@pytest.mark.slow
 @both_launchers
 def test_a_blocked_or_disabled_lifeline_drops_nobody(crew, program):
     crew.site.firewall(crew["a"], LIFELINE)
@@ -120,6 +126,7 @@ def test_a_blocked_or_disabled_lifeline_drops_nobody(crew, program):
     assert not crew.journal.read("warning", matching=LEFT_OUT)
 
 
+@pytest.mark.slow
 def test_a_host_whose_newcomers_keep_dying_is_held_back(crew):
     crew.start(trainer, "ab", 2, 3, last_call=0)
     crew.world("ab")

@@ -37,6 +37,7 @@ def the_manuals_loop(pipe, url):
     return float(output.getvalue())
 
 
+@pytest.mark.slow_except("ipv4")
 def test_the_manuals_loop_trains(any_site):
     nodes = [any_site.start(host, the_manuals_loop, any_site.url) for host in any_site.hosts("ab")]
     first, second = (node.recv() for node in nodes)

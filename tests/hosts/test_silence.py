@@ -54,6 +54,7 @@ def test_torchrun_takes_the_setting(crew):
     assert {each.rank for each in is_found(crew, "a")} == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_process_that_is_stopped_or_holds_the_gil_stays(crew):
     form(crew, names="abcd")
     crew.nodes["a"].signal(signal.SIGSTOP)
@@ -65,6 +66,7 @@ def test_a_process_that_is_stopped_or_holds_the_gil_stays(crew):
     is_found(crew, "a", "abcd")
 
 
+@pytest.mark.slow
 def test_a_node_that_did_not_set_it_stays(crew):
     crew.start(member, "c", 2, 3, lifeline=LIFELINE)
     form(crew, started="c")
@@ -73,6 +75,7 @@ def test_a_node_that_did_not_set_it_stays(crew):
     assert not crew.journal.read("change")
 
 
+@pytest.mark.slow_except("cut")
 @pytest.mark.parametrize("fault", ["cut", "isolate"])
 def test_nodes_that_still_reach_etcd_stay(crew, fault):
     form(crew)
@@ -82,6 +85,7 @@ def test_nodes_that_still_reach_etcd_stay(crew, fault):
     is_found(crew, "b")
 
 
+@pytest.mark.slow_except("kill-alone")
 @pytest.mark.parametrize("cut", [False, True], ids=["alone", "with a cut link"])
 @pytest.mark.parametrize("outage", ["kill", "pause"])
 def test_an_outage_of_etcd_changes_no_round(crew, outage, cut):

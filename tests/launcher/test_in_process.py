@@ -44,6 +44,7 @@ def test_only_a_worker_that_crashes_is_replaced_until_no_restart_is_left(launche
     assert len(launchers.ever_started(launcher)) == 4
 
 
+@pytest.mark.slow_except("asleep")
 @pytest.mark.parametrize("how", ["asleep", "stopped"])
 def test_a_worker_that_was_left_out_is_killed_and_replaced(launchers, how):
     conf = "straggler_timeout=0.2" if how == "asleep" else "lease_ttl=3"
@@ -61,6 +62,7 @@ def test_a_worker_that_was_left_out_is_killed_and_replaced(launchers, how):
     launchers.complete([healthy, new], launcher)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_that_is_all_that_the_job_has_is_left_alone(launchers):
     launcher, [worker] = start(launchers, 1, 1, "a", conf="lease_ttl=2")
     join(worker)

@@ -69,6 +69,7 @@ def test_a_typo_costs_each_host_a_restart_and_then_ends_the_spare_too(launchers)
     launchers.complete(launchers.world(mended), mended)
 
 
+@pytest.mark.slow
 def test_in_process_it_ends_the_hosts_that_meet_the_bug_in_a_later_round_too(launchers):
     a, [on_a] = start(launchers, "1:2", 1, "a")
     b, [on_b] = start(launchers, "1:2", 1, "b", "--max-restarts=9")

@@ -6,6 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.launcher.launchers import RUN, WITHOUT_TORCH
 from tests.support import ROOT, python
 
@@ -26,6 +28,7 @@ def own_traceback(output):
     return re.search(r"(?ms)^[^\n]*Traceback.*?ValueError: as planned", output)[0]
 
 
+@pytest.mark.slow
 def test_a_script_cannot_tell_which_launcher_has_started_it(launchers, tmp_path):
     script = [INTROSPECT, "--nnodes", "two words", "${local_rank}", ""]
     found = []

@@ -12,6 +12,7 @@ from tests.support import CHECKS, ROOT
 WORDS = ["one", "two", "three", "four", "five", "six", "seven"]
 
 
+@pytest.mark.slow_except("transformers")
 @pytest.mark.parametrize("framework", ["transformers", "lightning", "accelerate", "sft"])
 def test_an_example_learns_its_text_on_two_hosts(new_job, framework):
     job = new_job(None)

@@ -79,6 +79,7 @@ def test_ranks_that_are_left_out_are_assigned(start, url):
     assert sorted(assigned) == [["rank 0 of 3: 6"], ["rank 2 of 3: 6"]]
 
 
+@pytest.mark.slow
 def test_the_same_url_serves_again_in_the_same_processes_and_in_new_ones(start):
     for _ in range(2):
         code = "for turn in range(3): run(rank=(turn + {}) % 2, world_size=2)"
@@ -98,6 +99,7 @@ def test_a_smaller_group_forms_while_a_process_of_the_last_one_lives_on(start):
     assert idle.poll() is None
 
 
+@pytest.mark.slow
 def test_a_process_killed_while_it_waits_does_not_spoil_the_group(start, url):
     ghost = start("run(rank=0, world_size=2)")
     wait_for_registered(url, 1)

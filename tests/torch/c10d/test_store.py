@@ -58,6 +58,7 @@ def random_call(rng, reference, from_cpp):
     return rng.choice(calls)
 
 
+@pytest.mark.slow_except("0-direct", "0-under PrefixStore", "1-direct", "1-under PrefixStore")
 @pytest.mark.parametrize("from_cpp", [False, True], ids=["direct", "under PrefixStore"])
 @pytest.mark.parametrize("seed", range(3))
 def test_no_difference_from_tcpstore(url, seed, from_cpp):

@@ -80,6 +80,7 @@ def outwait_the_timeout_of_the_start(membership, state):
     return membership.round
 
 
+@pytest.mark.slow
 def test_the_timeout_is_the_same_under_torchs_debug_settings(start, url):
     nodes = [start(run_under_debug, url, outwait_the_timeout_of_the_start) for _ in range(2)]
     assert [node.recv() for node in nodes] == [1, 1]
@@ -104,6 +105,7 @@ def rank_0_is_slow(pipe, url):
     return run_elastic(job(url, 3, straggler_timeout=0.5), train, ElasticState(), timeout=1.5)
 
 
+@pytest.mark.slow
 def test_dropping_one_slow_rank_0_after_another_ends_in_an_error(start, url):
     nodes = [start(rank_0_is_slow, url) for _ in range(3)]
     error = first_to_speak(nodes).next()
@@ -121,6 +123,7 @@ def poisoned(pipe, url, name):
     return run_elastic(job(url, 2, node_id=name), train, ElasticState(), timeout=LONG)
 
 
+@pytest.mark.slow
 def test_a_step_that_kills_whoever_takes_it_ends_in_an_error(start, url):
     survivor = start(poisoned, url, "a")
     for number in range(10):
@@ -145,6 +148,7 @@ def with_loader_workers(pipe, url, context, tracked):
     run_elastic(job(url, 1), train, state)
 
 
+@pytest.mark.slow_except("fork-True-20", "fork-False-20")
 @pytest.mark.parametrize(
     ("context", "tracked", "steps"),
     [("fork", True, 20), ("fork", False, 20), ("spawn", True, 20), ("spawn", False, 0)],

@@ -164,6 +164,7 @@ def one_dies_and_one_is_stuck(pipe, name, membership, state, place):
             pipe.recv()
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("comes", [True, False])
 def test_a_straggler_with_the_missing_shard_is_waited_for(start, url, comes):
     settings = {"straggler_timeout": 1, "join_timeout": LONG if comes else 4}
@@ -193,6 +194,7 @@ def a_deadly_step(pipe, name, membership, state, place):
         dist.barrier()
 
 
+@pytest.mark.slow_except("copy")
 @pytest.mark.parametrize("mode", MODES)
 def test_a_commit_at_which_two_have_died_is_saved_before_the_next_try(start, url, tmp_path, mode):
     nodes = [
@@ -211,6 +213,7 @@ def two_die_together(pipe, name, membership, state, place):
         dist.barrier()
 
 
+@pytest.mark.slow
 def test_the_log_names_the_commit_at_which_two_have_died(start, url):
     a, *_ = (start(node, url, n, (1, 3), "copy", two_die_together) for n in "abc")
     assert any("2 nodes have died or hung at commit 3" in text for text in a.recv()[2])

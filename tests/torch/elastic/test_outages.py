@@ -14,6 +14,7 @@ from tests.torch import failpoints
 from tests.torch.elastic.counter import all_say, counter, step, tell
 
 
+@pytest.mark.slow_except("kill")
 @pytest.mark.parametrize("fault", ["kill", "pause"])
 def test_the_result_is_returned_though_etcd_is_down_at_the_end(start, etcd, fault):
     all_say(nodes := [start(counter, etcd.url, name, 2) for name in "ab"])
@@ -26,6 +27,7 @@ def test_the_result_is_returned_though_etcd_is_down_at_the_end(start, etcd, faul
         assert any("training is done, but spares" in warning for warning in warnings)
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_preempted_without_etcd_exits_and_the_others_go_on_later(start, etcd):
     leaver, *others = nodes = [start(counter, etcd.url, name, 2, 3) for name in "abc"]
     all_say(nodes)

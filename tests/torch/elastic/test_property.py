@@ -79,6 +79,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow_except("0-copy", "1-no copy", "2-fsdp")
 @pytest.mark.parametrize(
     ("seed", "way"), list(zip(range(int(os.environ.get("SEEDS", 6))), itertools.cycle(WAYS)))
 )
@@ -87,6 +88,7 @@ def test_kills_a_preemption_and_an_arrival_change_nothing(start, url, undisturbe
         assert_same(outcome, undisturbed)
 
 
+@pytest.mark.slow
 def test_with_batch_norm_and_dropout_all_ranks_agree(start, url):
     first, newcomer = disturbed(start, url, 10, {"noisy": True})
     assert first == newcomer
@@ -139,6 +141,7 @@ def kill_all_in_a_write(start, url, names, folder, model=None):
     assert len(list(folder.glob("commit-*"))) == 2
 
 
+@pytest.mark.slow
 def test_fewer_nodes_go_on_after_all_were_killed_in_a_write(start, url, undisturbed, tmp_path):
     kill_all_in_a_write(start, url, "abc", tmp_path)
     # Their own weights are wrong, so only the checkpoint can lead to the right ones.
@@ -154,6 +157,7 @@ def restarted(pipe, url, name, sizes, model=None, **options):
     return run_elastic(rendezvous, training.train, training.state, timeout=LONG, **options)
 
 
+@pytest.mark.slow
 def test_a_restart_at_the_same_size_has_each_ranks_random_numbers(start, url, tmp_path):
     noisy = {"noisy": True}
     calm = [start(node, f"{url}-calm", name, (2, 2), model=noisy) for name in "ab"]

@@ -47,6 +47,7 @@ def test_a_spare_makes_up_the_number_for_one_member_that_comes_back(start, url):
     assert y.recv() == (3, 2)
 
 
+@pytest.mark.slow_except("too few")
 @pytest.mark.parametrize("names", ["ab", "a"], ids=["enough for a round", "too few"])
 def test_spares_raise_if_nobody_comes_back(start, url, names):
     members, spares = members_and_spares(start, url, names, {"lease_ttl": 3}, {"join_timeout": 5})

@@ -81,6 +81,7 @@ def die_after_the_next_attach():
     ElasticState.attach = attach_and_die
 
 
+@pytest.mark.slow
 def test_a_shard_that_has_lost_its_copy_gets_a_new_one_at_once(start, url, undisturbed):
     # b has the only copy of a's shards, and dies before any further commit.
     faults = {"a": (3, die), "b": (2, die_after_the_next_attach)}
@@ -93,6 +94,7 @@ def test_ranks_that_are_preempted_with_their_copies_hand_them_on(start, url, und
     assert_same(stayer.recv(), undisturbed)
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("saves", [True, False])
 def test_a_shard_goes_together_with_its_copy(start, url, undisturbed, tmp_path, saves):
     options = {"checkpoint_dir": tmp_path if saves else None}
@@ -109,6 +111,7 @@ def test_a_shard_goes_together_with_its_copy(start, url, undisturbed, tmp_path, 
         assert isinstance(outcome, StateLostError)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("sharded", ["fsdp", "hsdp"])
 def test_survivors_that_give_up_save_all_shards(start, url, undisturbed, tmp_path, sharded):
@@ -171,6 +174,7 @@ def until_it_says(text, node):
         pass
 
 
+@pytest.mark.slow
 def test_the_shards_of_the_rest_of_a_host_count(start, url, undisturbed):
     a1, b0 = lose_a_process_on_each_host(start, url)
     a0 = start(on_a_whole_host, url, "a0 again")
@@ -183,6 +187,7 @@ def test_the_shards_of_the_rest_of_a_host_count(start, url, undisturbed):
         assert_same(last_word(each), undisturbed)
 
 
+@pytest.mark.slow
 def test_the_wait_for_shards_ends_when_their_holder_goes(start, url):
     a1, b0 = lose_a_process_on_each_host(start, url)
     start(on_a_whole_host, url, "a0 again")

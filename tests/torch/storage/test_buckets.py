@@ -76,6 +76,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_whole_or_absent_wherever_its_writer_is_killed(monkeypatch, caplog):
     def counted(real):
         def call(*args, **kwargs):

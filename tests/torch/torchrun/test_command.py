@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.torch.zygote import PATIENCE, eventually
 
@@ -66,6 +67,7 @@ def test_an_unchanged_script_trains_on_gloo_through_the_loss_of_a_node(url, tmp_
         assert output().count("world=2 restarts=0 weight=1.00") == 2
 
 
+@pytest.mark.slow
 def test_a_torchrun_with_another_backend_is_left_alone():
     env = {name: value for name, value in os.environ.items() if not name.startswith("GRPC_")}
     result = subprocess.run(

@@ -48,6 +48,7 @@ def stopped(*nodes):
         node.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow_except("9-first")
 @pytest.mark.parametrize("victim", ["first", pytest.param("last", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_the_others_carry_on_after_a_signal_and_the_agent_can_come_back(agents, number, victim):
@@ -95,6 +96,7 @@ def test_workers_that_fail_because_a_node_died_cost_no_restart(agents):
     agents.complete(workers, *survivors)
 
 
+@pytest.mark.slow
 def test_a_signalled_agent_whose_workers_end_slowly_costs_no_restart(agents):
     survivor = agents.start("1:2", conf=GATHER)
     slow = agents.start("1:2", conf=GATHER, env={"IGNORE_SIGTERM": "1"})
@@ -109,6 +111,7 @@ def test_a_signalled_agent_whose_workers_end_slowly_costs_no_restart(agents):
     agents.complete(agents.world(survivor), survivor)
 
 
+@pytest.mark.slow
 def test_without_the_lifeline_a_death_still_costs_no_restart(agents):
     conf = f"lifeline=false,lease_ttl=4,{GATHER}"
     survivor, victim = (agents.start("1:2", conf=conf) for _ in range(2))
@@ -120,6 +123,7 @@ def test_without_the_lifeline_a_death_still_costs_no_restart(agents):
     agents.complete(agents.world(survivor), survivor)
 
 
+@pytest.mark.slow
 def test_a_frozen_agent_is_left_out_and_joins_again_when_it_wakes(agents):
     nodes = [agents.start("1:2", conf=GATHER), agents.start("1:2", conf="lease_ttl=4," + GATHER)]
     agents.world(*nodes)
@@ -175,6 +179,7 @@ def test_a_bug_on_every_node_ends_a_job_of_fixed_size_on_every_node(agents):
     assert all("ChildFailedError" in node.output for node in nodes)
 
 
+@pytest.mark.slow
 def test_a_broken_exit_barrier_does_not_finish_the_run(agents):
     done, failing = (agents.start(2, max_restarts=1, prelude=TALKATIVE) for _ in range(2))
     workers = agents.world(done, failing)
@@ -189,6 +194,7 @@ def test_a_broken_exit_barrier_does_not_finish_the_run(agents):
     agents.complete(agents.world(failing, spare), failing, spare)
 
 
+@pytest.mark.slow
 def test_an_agent_at_the_exit_barrier_does_not_wait_for_one_that_was_signalled(agents):
     done, busy = (agents.start(2, prelude=TALKATIVE) for _ in range(2))
     agents.world(done, busy)[0].exit(0)
@@ -200,6 +206,7 @@ def test_an_agent_at_the_exit_barrier_does_not_wait_for_one_that_was_signalled(a
     assert "StaleRoundError" in done.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [0, 1])
 def test_workers_that_outlast_the_exit_barrier_are_not_restarted(agents, status):
     quick, slow = agents.start(2, prelude=SHORT_EXIT_BARRIER), agents.start(2)

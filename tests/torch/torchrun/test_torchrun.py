@@ -89,6 +89,7 @@ def test_an_agent_that_comes_within_linger_does_not_run_the_job_again(agents):
     assert agents.workers_of(late) == []
 
 
+@pytest.mark.slow
 def test_the_same_id_runs_again_also_after_every_agent_was_killed(agents):
     def start():
         nodes = [agents.start(2, conf="lease_ttl=4") for _ in range(2)]
@@ -107,6 +108,7 @@ def test_the_same_id_runs_again_also_after_every_agent_was_killed(agents):
     agents.complete(workers, *nodes)
 
 
+@pytest.mark.slow
 def test_four_jobs_start_at_once_on_one_machine(agents):
     jobs = [[agents.start(2, rdzv_id=f"job{job}") for _ in range(2)] for job in range(4)]
     worlds = [agents.world(*nodes) for nodes in jobs]
@@ -117,6 +119,7 @@ def test_four_jobs_start_at_once_on_one_machine(agents):
         agents.complete(workers, *nodes)
 
 
+@pytest.mark.slow
 def test_too_few_nodes_is_an_error_at_the_timeout_that_says_who_is_there(agents):
     patient = agents.start(3, conf="node_id=patient")
     agents.wait_for_spares(1)
@@ -132,6 +135,7 @@ def test_too_few_nodes_is_an_error_at_the_timeout_that_says_who_is_there(agents)
     assert patient.poll() is None
 
 
+@pytest.mark.slow
 def test_an_etcd_that_does_not_answer_is_named(agents):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -143,6 +147,7 @@ def test_an_etcd_that_does_not_answer_is_named(agents):
     assert address in error
 
 
+@pytest.mark.slow_except("success")
 @pytest.mark.parametrize("ending", ["success", "signal"])
 def test_one_node_with_no_endpoint_runs_its_own_etcd(agents, ending):
     node = agents.start(1, nproc=2, rdzv_endpoint=None, rdzv_id=None)
@@ -173,6 +178,7 @@ def test_risky_flags_get_warnings(agents):
     assert "--max-restarts" not in careful.output
 
 
+@pytest.mark.slow
 def test_torchs_own_switches_are_followed(agents):
     env = {
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
