@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor  # An exit handler could not import it any more.
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import anyio
@@ -166,7 +167,7 @@ class Bridge:
                 # Never uvloop, whatever the program's policy: torch exports its own copy of libuv,
                 # and where those symbols are global, uvloop runs on a mix of the two.
                 loop = asyncio.SelectorEventLoop()
-                executor = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="asyncrdzv")
+                executor = ThreadPoolExecutor(thread_name_prefix="asyncrdzv")
                 loop.set_default_executor(executor)
                 self._thread = threading.Thread(
                     target=self._run, args=[loop], name="asyncrdzv", daemon=True
