@@ -33,6 +33,7 @@ def blocks(page):
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if blocks(page)]
 
 
+@pytest.mark.slow_except("orchestrators.md", "rendezvous.md", "training.md", "tutorial.md")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs(page, url, tmp_path):
     options = {"env": os.environ | {"ASYNCRDZV_URL": url}, "cwd": tmp_path}

@@ -99,6 +99,7 @@ def test_the_orchestrator(source, tmp_path):
     assert (installed.packages / "asyncrdzv/py.typed").exists()
 
 
+@pytest.mark.slow
 def test_the_notebook(tmp_path):
     result = python("-c", RUN_WITH_AWAIT, "README", input=NOTEBOOK, cwd=tmp_path)
 
@@ -106,6 +107,7 @@ def test_the_notebook(tmp_path):
     assert not CHECKS.search(result.stderr)
 
 
+@pytest.mark.slow
 def test_the_three_ways_to_train(tmp_path, url):
     installed = Installation(tmp_path, "wheel")
     in_process, ours, torchrun = "".join(blocks("sh")[1:]).splitlines()

@@ -64,6 +64,7 @@ def test_a_data_folder_outlasts_a_restart_and_has_one_user(tmp_path, port):
     assert (tmp_path / "mine.txt").read_text() == "kept"
 
 
+@pytest.mark.slow
 def test_with_a_password_and_a_certificate_its_port_never_answers_without_them(
     tmp_path, port, monkeypatch, shared_etcd
 ):

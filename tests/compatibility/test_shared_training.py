@@ -57,7 +57,7 @@ def trainer(sides, url, tmp_path):
         yield start
 
 
-@pytest.mark.slow_except("latest-today-released")
+@pytest.mark.slow
 @EITHER_FIRST
 def test_a_newcomer_of_another_release_is_refused_and_the_job_trains_on(
     trainer, tmp_path, first, other
@@ -77,6 +77,7 @@ def test_a_newcomer_of_another_release_is_refused_and_the_job_trains_on(
     assert a.output.partition("ended at step")[2] == c.output.partition("ended at step")[2] != ""
 
 
+@pytest.mark.slow_except("latest-today-released")
 @EITHER_FIRST
 def test_torchrun_agents_form_restart_shrink_and_finish_together(
     sides, url, tmp_path, first, other

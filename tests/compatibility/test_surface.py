@@ -63,6 +63,7 @@ def test_the_comparison_tells_an_addition_from_a_break(new, faults):
     assert breaks(surface.function(lambda a, b=1, *, c=2: None), surface.function(new)) == faults
 
 
+@pytest.mark.slow
 def test_every_released_key_of_rdzv_conf_is_still_taken(released, url):
     listing = "from asyncrdzv.torch._conf import _ALIASES as a, _IGNORED as i, _KEYS as k"
     keys = released.python("-c", f"{listing}; print(*k, *a, *i)").split()

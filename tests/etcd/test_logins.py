@@ -52,6 +52,7 @@ async def test_a_member_that_sits_on_a_login_does_not_keep_us_from_the_others(
     assert len(slow.logins) == 1
 
 
+@pytest.mark.slow
 async def test_a_login_outlasts_a_silence_that_ends_any_other_call(etcd_with_users, proxy_to):
     """An etcd that is busy with passwords is late with its answers to pings too."""
     proxy = await proxy_to(etcd_with_users.url)

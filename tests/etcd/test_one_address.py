@@ -47,6 +47,7 @@ class Cluster:
         return await asyncio.open_unix_connection(self._folder / f"real{index}:0")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(socket, "SO_PEERCRED"), reason="needs Linux")
 async def test_a_node_connects_again_until_it_reaches_a_member_with_a_leader():
     async with contextlib.AsyncExitStack() as stack:

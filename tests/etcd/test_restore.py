@@ -69,6 +69,7 @@ async def test_events_begin_again_with_a_snapshot(backup, proxy_to, later_writes
         await b.leave()
 
 
+@pytest.mark.slow_except("directly", "behind a proxy")
 @pytest.mark.parametrize("way", ["directly", "with a login", "behind a proxy"])
 async def test_a_store_waits_and_writes_on(backup, tmp_path, way):
     with contextlib.ExitStack() as stack:

@@ -3,6 +3,8 @@
 import asyncio
 import threading
 
+import pytest
+
 from asyncrdzv import Store
 from tests.etcd.interposer import Interposer
 from tests.etcd.relay import Relay, Wire, dial
@@ -11,6 +13,7 @@ from tests.support import form, logged
 MIB = 1 << 20
 
 
+@pytest.mark.slow
 async def test_reads_that_advance_finish_once_and_cost_no_lease(etcd, caplog):
     """Four reads of 4 MiB and one of 8, in 10 s. The benchmark's row `slow-link` has more."""
     large = bytes(8 * MIB)

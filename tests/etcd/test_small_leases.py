@@ -30,6 +30,7 @@ async def leases(url):
     }
 
 
+@pytest.mark.slow
 async def test_no_lease_grows_with_the_round_and_no_key_is_without_one(url):
     nodes, members = await form(url, "abcd")
 
@@ -54,6 +55,7 @@ async def test_no_lease_grows_with_the_round_and_no_key_is_without_one(url):
     assert not await keys_by_lease(url)
 
 
+@pytest.mark.slow
 async def test_a_small_round_takes_no_lease_and_a_busy_one_uses_its_leases_again(url):
     _, members = await form(url, "ab")
     before = await leases(url)
@@ -71,6 +73,7 @@ async def test_a_small_round_takes_no_lease_and_a_busy_one_uses_its_leases_again
     assert len(await leases(url) - before) == 2
 
 
+@pytest.mark.slow
 async def test_the_keys_of_ranks_that_have_gone_stay_until_the_last_rank_dies(url, spawn):
     hurry = "setattr(sys.modules['asyncrdzv._rendezvous.store_leases'], 'PERIOD', 0.2)"
     options = {"min_nodes": 1, "max_nodes": 3, "lease_ttl": 2}

@@ -14,6 +14,7 @@ def demo(*arguments):
     return subprocess.run([sys.executable, DEMO, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_loss_falls_through_a_crash_a_replacement_and_a_lost_host():
     done = demo()
     assert done.returncode == 0, done.stdout + done.stderr

@@ -30,6 +30,7 @@ async def undisturbed(members, seconds):
     await asyncio.gather(*(m.barrier("alive") for m in members))
 
 
+@pytest.mark.slow
 async def test_a_frozen_member_costs_no_lease_and_no_event(cluster):
     follower = next(each for each in cluster.members if not leads(each))
     (_, b), members = await form(pinned_to(cluster, follower), "ab", lease_ttl=6)
@@ -41,6 +42,7 @@ async def test_a_frozen_member_costs_no_lease_and_no_event(cluster):
     await reaches(members[0], "outdated")
 
 
+@pytest.mark.slow
 async def test_counts_stay_exact_while_the_leader_dies(cluster):
     leader = next(filter(leads, cluster.members))
     _, members = await form(pinned_to(cluster, leader), "ab")
@@ -67,6 +69,7 @@ async def test_a_member_without_a_leader_does_not_keep_a_silent_watch(cluster):
     await undisturbed(members, 0)
 
 
+@pytest.mark.slow
 async def test_a_full_restart_changes_no_round(cluster):
     _, members = await form(cluster.url, "ab", lease_ttl=5)
     for each in cluster.members:

@@ -124,6 +124,7 @@ async def test_one_deck_of_faults_breaks_no_rule():
     assert len({each["token"] for each in history if each["op"] == "round"}) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "count"), [(footprint.after_rounds, 40), (footprint.after_adds, 1000)]
 )

@@ -194,6 +194,7 @@ async def test_a_watch_catches_up_across_a_compaction(etcd, proxy_to):
     assert (await waiter, (await ma.changed()).reason) == (b"v", "left")
 
 
+@pytest.mark.slow
 async def test_a_connection_that_goes_silent_is_replaced_before_the_lease_lapses(url, proxy_to):
     proxy = await proxy_to(url)
     (a, _), (ma, mb) = await form(proxy.url, "ab", lease_ttl=6)

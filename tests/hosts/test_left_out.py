@@ -39,7 +39,7 @@ def stay_until_healed(crew, fault, stayed, everyone):
     return entries
 
 
-@pytest.mark.slow_except("agent")
+@pytest.mark.slow
 @both_launchers
 def test_a_firewalled_newcomer(crew, program):
     crew.start(program, "ab", 2, 3, last_call=0)
@@ -54,7 +54,7 @@ def test_a_firewalled_newcomer(crew, program):
     assert "left out" not in shown_status(crew)
 
 
-@pytest.mark.slow_except("trainer-c")
+@pytest.mark.slow
 @pytest.mark.parametrize(("program", "victim"), [(trainer, "a"), (trainer, "c"), (agent, "a")])
 def test_a_host_that_is_cut_from_its_peers_in_mid_run(crew, program, victim):
     others = "abc".replace(victim, "")
@@ -79,7 +79,7 @@ def test_one_cut_link_of_three_costs_one_of_its_ends(crew, program):
     stay_until_healed(crew, fault, stayed, "abc")
 
 
-@pytest.mark.slow_except("trainer")
+@pytest.mark.slow
 @both_launchers
 def test_two_newcomers_do_not_outvote_the_member_that_holds_the_state(crew, program):
     crew.start(program, "z", 1, 3, last_call=0.5)

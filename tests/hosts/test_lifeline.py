@@ -26,6 +26,7 @@ def test_three_neighbours_that_die_together_are_found(crew, victims):
     crew.world(survivors)
 
 
+@pytest.mark.slow
 def test_a_kill_is_found_behind_a_firewall_that_forgets_idle_connections(crew):
     crew.site.forget_idle(FORGETS_AFTER)
     crew.start(member, "abc", 2, 3, lifeline=LIFELINE)

@@ -62,6 +62,7 @@ def test_a_group_and_its_subgroups_connect(any_site, program):
     assert [node.recv()[0] for node in nodes] == [2, 2]
 
 
+@pytest.mark.slow_except("ipv4", "ipv6", "split ipv6")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_torchruns_workers_connect(crew_on, make_site, layout):
     crew = crew_on(make_site(**LAYOUTS[layout]))

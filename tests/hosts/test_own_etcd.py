@@ -55,6 +55,7 @@ def etcd_of(launcher):
     return next(each for each in launcher.family() if each.name() == "etcd")
 
 
+@pytest.mark.slow
 def test_a_static_job_has_its_node_ranks_and_a_password_and_outlasts_a_signal_to_etcd(cluster):
     secret = {"ASYNCRDZV_PASSWORD": "secret"}
 
@@ -83,6 +84,7 @@ def test_a_static_job_has_its_node_ranks_and_a_password_and_outlasts_a_signal_to
     assert "no password" not in head.output
 
 
+@pytest.mark.slow
 def test_under_c10d_the_host_with_the_address_serves_until_the_other_has_gone(cluster):
     flags = "--rdzv-backend=c10d", f"--rdzv-endpoint=head:{PORT}", "--rdzv-conf=last_call=60"
     other, head = (cluster.start(name, "1:2", *flags) for name in ("other", "head"))

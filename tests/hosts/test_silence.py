@@ -75,7 +75,7 @@ def test_a_node_that_did_not_set_it_stays(crew):
     assert not crew.journal.read("change")
 
 
-@pytest.mark.slow_except("cut")
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["cut", "isolate"])
 def test_nodes_that_still_reach_etcd_stay(crew, fault):
     form(crew)
@@ -85,7 +85,7 @@ def test_nodes_that_still_reach_etcd_stay(crew, fault):
     is_found(crew, "b")
 
 
-@pytest.mark.slow_except("kill-alone")
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [False, True], ids=["alone", "with a cut link"])
 @pytest.mark.parametrize("outage", ["kill", "pause"])
 def test_an_outage_of_etcd_changes_no_round(crew, outage, cut):

@@ -44,7 +44,7 @@ def test_only_a_worker_that_crashes_is_replaced_until_no_restart_is_left(launche
     assert len(launchers.ever_started(launcher)) == 4
 
 
-@pytest.mark.slow_except("asleep")
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["asleep", "stopped"])
 def test_a_worker_that_was_left_out_is_killed_and_replaced(launchers, how):
     conf = "straggler_timeout=0.2" if how == "asleep" else "lease_ttl=3"

@@ -44,6 +44,7 @@ def test_which_ends_of_three_hosts_are_the_scripts_fault(ends, verdict):
     assert all_by_themselves(list(map(cause, ends)), 3) is verdict
 
 
+@pytest.mark.slow
 def test_a_typo_costs_each_host_a_restart_and_then_ends_the_spare_too(launchers):
     a, b = (
         launchers.start("1:2", named(name), f"--max-restarts={most}")

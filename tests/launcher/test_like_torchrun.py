@@ -58,6 +58,7 @@ def test_a_module_runs_as_under_python_m(launchers, tmp_path):
     assert own_traceback(launcher.output) == own_traceback(plain.stderr)
 
 
+@pytest.mark.slow
 def test_a_launcher_and_a_torchrun_agent_share_a_job(launchers):
     ours = launchers.start(2, "--rdzv-conf=host=b")
     theirs = launchers.start(

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from asyncrdzv._runtime import bridge
 from tests.support import Raw, python
 from tests.torch.zygote import eventually
@@ -12,6 +14,7 @@ def named(host, more=""):
     return f"--rdzv-conf=last_call=60,host={host},node_id={host},{more}"
 
 
+@pytest.mark.slow
 def test_hosts_of_different_sizes_get_consecutive_ranks_and_a_spare_ends_with_them(launchers):
     big = launchers.start(2, named("a"), "--nproc_per_node", "2")
     small = launchers.start(2, named("b"), "--role=critic")
@@ -54,6 +57,7 @@ def test_a_death_an_arrival_and_a_drain_cost_no_restart_and_the_history_names_th
     ]
 
 
+@pytest.mark.slow
 def test_a_host_pays_for_its_own_failures_and_the_job_goes_on_when_it_gives_up(launchers):
     flaky, sound = (launchers.start("1:2", named(name), "--max-restarts=1") for name in "ab")
     launchers.world(flaky, sound)[0].process.kill()
@@ -72,6 +76,7 @@ def test_a_host_pays_for_its_own_failures_and_the_job_goes_on_when_it_gives_up(l
     assert second.detail == "the worker of rank 0 exited with 1: RuntimeError: bad batch"
 
 
+@pytest.mark.slow
 def test_a_bug_ends_every_host_of_a_fixed_job_with_the_first_traceback_last(launchers):
     a, b = (launchers.start(2, named(name), "--nproc-per-node=2") for name in "ab")
     on_a, on_b = launchers.workers(a, 2), launchers.workers(b, 2)
@@ -112,6 +117,7 @@ def test_an_operator_can_evict_a_host_and_finish_the_job(launchers):
     assert not worker.alive
 
 
+@pytest.mark.slow
 def test_a_host_that_fails_its_health_check_stays_out_and_the_history_says_so(launchers, tmp_path):
     check = "--health-check=echo run >> checks; ! cat fault 2>/dev/null"
     sound, sick = launchers.start("1:2", named("a")), launchers.start("1:2", named("b"), check)

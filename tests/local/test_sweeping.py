@@ -16,6 +16,7 @@ from tests.torch.zygote import eventually
 WEIGHTS = os.urandom(15 << 20)
 
 
+@pytest.mark.slow
 def test_old_values_are_compacted_by_the_bytes_written_also_behind_a_password(monkeypatch):
     monkeypatch.setenv("ASYNCRDZV_PASSWORD", "secret")
     with (

@@ -24,6 +24,7 @@ async def gather(spawn, url, names, min_nodes, **options):
     return {each.node_id: each for each in nodes}
 
 
+@pytest.mark.slow_except("member-lease", "member-lifeline", "rank 0-lifeline")
 @pytest.mark.parametrize("options", [BY_LEASE, BY_LIFELINE], ids=["lease", "lifeline"])
 @pytest.mark.parametrize(
     ("victim", "ranks"),
@@ -53,6 +54,7 @@ async def test_a_restarted_node_does_not_train_alone(spawn, url):
     assert (await nodes["a"].join(), await joining) == ([2, 0, 2], [2, 1, 2])
 
 
+@pytest.mark.slow_except("member")
 @pytest.mark.parametrize("hung", ["a", "b"], ids=["coordinator", "member"])
 async def test_a_hung_node_is_left_out_until_it_joins_again(spawn, url, hung):
     nodes = await gather(spawn, url, "abc", 1, straggler_timeout=4)
@@ -92,6 +94,7 @@ async def test_the_lifeline_spares_a_paused_node(spawn, url):
     assert await nodes["b"].run("m.store.add('n', 1)") == 1
 
 
+@pytest.mark.slow
 async def test_a_node_that_nobody_can_reach_stays_until_its_lease_lapses(spawn, url):
     hidden, watcher = await spawn(url, "a", 1, 2, lease_ttl=4), await spawn(url, "b", 1, 2)
     with nobody_listening() as address:

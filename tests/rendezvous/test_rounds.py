@@ -207,6 +207,7 @@ async def test_join_twice_at_once_and_leave_during_join(url):
     assert await Raw(url).list() == {}
 
 
+@pytest.mark.slow
 async def test_a_blocked_user_loop_costs_no_lease(url):
     _, members = await form(url, "ab", lease_ttl=4)
     time.sleep(3 * 4)  # The block under test.

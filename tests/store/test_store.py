@@ -76,6 +76,7 @@ async def test_timeouts(store):
         await clone.wait(["a"], 0.05)
 
 
+@pytest.mark.slow
 async def test_batches_past_etcds_limits(store):
     keys = [f"{index}" + "#" * 8000 * (index < 70) for index in range(500)]
     values = [noise(30_000 if index % 3 else 10, index) for index in range(500)]

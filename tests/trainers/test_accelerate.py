@@ -1,9 +1,11 @@
+import pytest
 import torch
 
 from tests.torch.zygote import eventually
 from tests.trainers.settings import EPOCHS, global_batches
 
 
+@pytest.mark.slow
 def test_an_accelerator_and_a_prepared_loader_follow_each_round(new_job):
     alone, job = new_job("with_accelerate", "alone"), new_job("with_accelerate")
     alone.in_process("a", 1, 1)

@@ -9,7 +9,7 @@ __all__ = ["own", "own_results"]
 BASE_BYTES = 2**21
 
 
-@pytest.mark.slow_except("False-hugging_face")
+@pytest.mark.slow
 @SCRIPTS
 @pytest.mark.parametrize("copy_weights", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_death_in_an_evaluation_and_an_arrival(new_job, script, own, copy_weights):

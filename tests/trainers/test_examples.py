@@ -12,7 +12,7 @@ from tests.support import CHECKS, ROOT
 WORDS = ["one", "two", "three", "four", "five", "six", "seven"]
 
 
-@pytest.mark.slow_except("transformers")
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["transformers", "lightning", "accelerate", "sft"])
 def test_an_example_learns_its_text_on_two_hosts(new_job, framework):
     job = new_job(None)
@@ -43,6 +43,7 @@ def test_an_example_learns_its_text_on_two_hosts(new_job, framework):
     assert job.outputs("ask").split()[-1] == "three"
 
 
+@pytest.mark.slow
 def test_accelerate_launch_is_elastic_with_the_pages_command(new_job):
     job = new_job(None)
     page = (ROOT / "docs/adapters.md").read_text().replace("\\\n", "")

@@ -62,7 +62,7 @@ def let_arrive(job, step, start, way):
     job.release(step)
 
 
-@pytest.mark.slow_except("run --in-process-with_lightning", "run-hugging_face")
+@pytest.mark.slow_except("run --in-process-with_lightning")
 @SCRIPTS
 @WAYS
 def test_from_three_ranks_to_two_by_a_kill_and_back(new_job, script, way, own):
@@ -110,7 +110,7 @@ def test_preemptions_lose_no_step_even_if_they_take_every_node(new_job, script, 
     assert "asyncrdzv.errors" not in job.outputs()
 
 
-@pytest.mark.slow_except("with_lightning")
+@pytest.mark.slow
 @SCRIPTS
 def test_the_loss_of_rank_0_in_an_evaluation_repeats_it_once(new_job, script, own):
     job = new_job(script)
@@ -135,7 +135,7 @@ def test_the_loss_of_rank_0_in_an_evaluation_repeats_it_once(new_job, script, ow
         }
 
 
-@pytest.mark.slow_except("hugging_face")
+@pytest.mark.slow
 @SCRIPTS
 def test_a_rank_that_hangs_is_left_out_and_its_step_is_made_again(new_job, script, own):
     job = new_job(script)
@@ -148,6 +148,7 @@ def test_a_rank_that_hangs_is_left_out_and_its_step_is_made_again(new_job, scrip
     assert "kept the others waiting for hang_timeout" in job.outputs("a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "newest", "repeated"),
     [

@@ -9,6 +9,7 @@ from asyncrdzv import ConfigError, Job
 from tests.support import Raw, start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "value"), [("hugging_face", "step"), ("with_lightning", "snapshot")]
 )

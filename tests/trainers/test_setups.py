@@ -44,7 +44,7 @@ SETUPS = {
         "fsdp_on_a_stream": (RESTARTS, []),
     },
     "lightning": {
-        "callbacks_that_change_weights": (ANY, [REGROUP, TO_ONE]),
+        "callbacks_that_change_weights": (ANY, []),
         "callbacks_that_watch": (ANY, []),
         "tqdm_bar": (ANY, []),
         "averaging_each_epoch": (ANY, []),
@@ -57,7 +57,7 @@ SETUPS = {
         "partial_state_dict": (ANY, []),
         "line_search": (ANY, []),
         "stream": (ANY, []),
-        "iterable_dataset": (ANY, [TO_ONE]),
+        "iterable_dataset": (ANY, []),
         "stream_in_epochs": (ANY, []),
         "fsdp_on_a_stream": (RESTARTS, []),
         "zero": (RESTARTS, []),

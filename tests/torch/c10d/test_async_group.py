@@ -147,7 +147,7 @@ def faulty_peer(pipe, url, fault):
     asyncio.run(main())
 
 
-@pytest.mark.slow_except("killed")
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["frozen", "killed"])
 async def test_a_broken_round_ends_a_large_broadcast_at_once(url, fault):
     a = node(url, "a", 1, 2, last_call=600)

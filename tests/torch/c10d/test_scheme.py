@@ -61,6 +61,7 @@ def wait_for_registered(url, count):
     eventually(lambda: len(bridge.block(job.status()).spares) == count)
 
 
+@pytest.mark.slow
 def test_given_ranks_are_kept(start):
     processes = [start(f"run(rank={rank}, world_size=3)") for rank in (2, 0, 1)]
 

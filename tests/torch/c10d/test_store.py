@@ -143,6 +143,7 @@ def test_torchs_elastic_helpers(url):
         helpers.barrier(EtcdStore(url, prefix="p"), 2, "alone", 0.05, rank=0, trace_timeout=0.05)
 
 
+@pytest.mark.slow
 def test_ddp_device_mesh_and_distributed_checkpoints(url, tmp_path):
     program = Path(__file__).with_name("store_user.py")
     assert python(program, url, tmp_path).stdout.splitlines()[-1] == "[0, 0, 0, 0]"

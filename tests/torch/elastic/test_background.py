@@ -85,6 +85,7 @@ def node(pipe, url, name, script, **options):
 
 
 # Commit 1 is waited for, and commit 2 goes in the background. Every third step has two commits.
+@pytest.mark.slow_except("script1-2-8")
 @pytest.mark.parametrize(
     ("script", "resumes_at", "commits_lost"),
     [

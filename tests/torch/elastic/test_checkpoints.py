@@ -61,6 +61,7 @@ def test_a_preemption_that_leaves_enough_writes_none(run, tmp_path):
     assert listed(tmp_path) == []
 
 
+@pytest.mark.slow_except("sigterm", "bug")
 @pytest.mark.parametrize("end", ["join_timeout", "sigterm", "bug"])
 def test_one_is_written_before_giving_up(run, tmp_path, end):
     a, b = nodes = run("ab", settings={"join_timeout": 6 if end == "join_timeout" else 200})

@@ -89,6 +89,7 @@ def hang_in_train(pipe, url, name):
     return run_elastic(rendezvous, train, ElasticState(), timeout=3)
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_left_at_the_timeout_and_does_not_train_alone(start, url):
     *others, hung = [start(hang_in_train, url, name) for name in "abc"]
     assert [node.recv() for node in others] == [2, 2]
@@ -111,6 +112,7 @@ def die_while_handing_over(pipe, url, name, commits):
     return run_elastic(job(url, 2, 3, node_id=name), train, state, timeout=LONG)
 
 
+@pytest.mark.slow
 def test_a_transfer_cut_short_spoils_no_state(start, url):
     nodes = [start(die_while_handing_over, url, *node) for node in [("a", 3), ("b", 0), ("c", 2)]]
     first, second = (node.recv() for node in nodes[1:])

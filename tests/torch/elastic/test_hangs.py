@@ -296,6 +296,7 @@ def all_are_slow(pipe, name, membership, state):
         time.sleep(3)
 
 
+@pytest.mark.slow_except("compile_first", "all_are_slow")
 @pytest.mark.parametrize("scene", [evaluate, compile_first, all_are_slow])
 def test_nobody_is_left_out_for_work_that_is_exempt(start, url, scene):
     nodes = [start(train_with, url, name, scene, 2) for name in "ab"]

@@ -76,6 +76,7 @@ def one_signal_after_another(pipe, name, membership, state, place):
             failpoints.before("publish" if name == "b" else "connect", preempt)
 
 
+@pytest.mark.slow_except("copy")
 @pytest.mark.parametrize("mode", ["copy", "sharded"])
 def test_signals_that_are_spread_out_lose_no_commit(start, url, tmp_path, mode):
     options = {"checkpoint_dir": tmp_path, "on_stop": mode == "copy"}
@@ -136,6 +137,7 @@ def two_freeze_and_return(pipe, name, membership, state, place):
         membership.changed()
 
 
+@pytest.mark.slow
 def test_ranks_that_return_with_part_of_a_later_commit_cost_no_progress(start, url, tmp_path):
     options = {"checkpoint_dir": tmp_path, "checkpoint_interval": None}
     start(node, f"{url}-0", "first", (1, 1), "sharded", calm, 1, **options).recv()
@@ -164,7 +166,7 @@ def one_dies_and_one_is_stuck(pipe, name, membership, state, place):
             pipe.recv()
 
 
-@pytest.mark.slow_except("False")
+@pytest.mark.slow
 @pytest.mark.parametrize("comes", [True, False])
 def test_a_straggler_with_the_missing_shard_is_waited_for(start, url, comes):
     settings = {"straggler_timeout": 1, "join_timeout": LONG if comes else 4}

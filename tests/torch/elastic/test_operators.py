@@ -40,6 +40,7 @@ def trainer(pipe, url, name, size):
     run_elastic(rendezvous, train, ElasticState(), timeout=LONG)
 
 
+@pytest.mark.slow
 def test_the_history_has_each_cause_with_its_commits_and_its_cost(start, url):
     observer = Job(url, "job")
     a, b, c, d, _ = [start(trainer, url, name, 5) for name in "abcde"]
@@ -80,6 +81,7 @@ def test_the_history_has_each_cause_with_its_commits_and_its_cost(start, url):
     eventually(lambda: bridge.block(observer.status()).commits > status.commits + 5)
 
 
+@pytest.mark.slow
 def test_a_host_is_drained_with_its_spare_and_no_step_is_lost(start, url, monkeypatch):
     monkeypatch.setenv("ASYNCRDZV_URL", url)
     stays, *leave = [start(trainer, url, name, 3) for name in ("a", "b1", "b2")]

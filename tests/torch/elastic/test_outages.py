@@ -14,7 +14,7 @@ from tests.torch import failpoints
 from tests.torch.elastic.counter import all_say, counter, step, tell
 
 
-@pytest.mark.slow_except("kill")
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "pause"])
 def test_the_result_is_returned_though_etcd_is_down_at_the_end(start, etcd, fault):
     all_say(nodes := [start(counter, etcd.url, name, 2) for name in "ab"])

@@ -79,7 +79,7 @@ WAYS = {
 }
 
 
-@pytest.mark.slow_except("0-copy", "1-no copy", "2-fsdp")
+@pytest.mark.slow_except("0-copy")
 @pytest.mark.parametrize(
     ("seed", "way"), list(zip(range(int(os.environ.get("SEEDS", 6))), itertools.cycle(WAYS)))
 )
@@ -95,6 +95,7 @@ def test_with_batch_norm_and_dropout_all_ranks_agree(start, url):
     assert first["seen"] == [[1] * SAMPLES] * EPOCHS
 
 
+@pytest.mark.slow
 def test_a_rollback_at_the_same_size_repeats_the_step_exactly(start, url):
     rng, noisy = random.Random(0), {"noisy": True}
     # The first of these falls in an evaluation, and the second just after its commit.

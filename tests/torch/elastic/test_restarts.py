@@ -37,6 +37,7 @@ def test_spares_keep_the_places_free_for_members_that_come_back(start, url):
         assert any("has none of its state" in warning for warning in warnings)
 
 
+@pytest.mark.slow
 def test_a_spare_makes_up_the_number_for_one_member_that_comes_back(start, url):
     (y, z), _ = members_and_spares(start, url, "ab", {"lease_ttl": 3})
     y.signal(signal.SIGSTOP)
@@ -104,6 +105,7 @@ def test_the_process_that_finished_a_run_can_train_on_at_once(start, url, count)
     assert start(counter, url, "late", count).recv()[0] is None
 
 
+@pytest.mark.slow
 def test_spares_that_go_back_to_a_checkpoint_give_both_counts(start, url, tmp_path):
     earlier = start(counter, f"{url}-earlier", "a", 1, checkpoint_dir=tmp_path)
     earlier.recv()

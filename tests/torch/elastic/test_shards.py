@@ -65,6 +65,7 @@ def test_a_rank_then_a_host_are_lost_and_the_world_grows_again(start, url, undis
         assert_same(last_word(each), undisturbed)
 
 
+@pytest.mark.slow
 def test_ranks_die_in_the_middle_of_a_commit(start, url, undisturbed):
     faults = {"a": (2, die_in_the_next_commit), "c": (7, die_before_the_next_vote)}
     _, survivor, _ = (start(node, url, name, "abc", faults.get(name)) for name in "abc")
@@ -89,12 +90,13 @@ def test_a_shard_that_has_lost_its_copy_gets_a_new_one_at_once(start, url, undis
     assert_same(last.recv(), undisturbed)
 
 
+@pytest.mark.slow
 def test_ranks_that_are_preempted_with_their_copies_hand_them_on(start, url, undisturbed):
     *_, stayer = (start(node, url, n, "abc", None if n == "c" else (4, preempt)) for n in "abc")
     assert_same(stayer.recv(), undisturbed)
 
 
-@pytest.mark.slow_except("True")
+@pytest.mark.slow
 @pytest.mark.parametrize("saves", [True, False])
 def test_a_shard_goes_together_with_its_copy(start, url, undisturbed, tmp_path, saves):
     options = {"checkpoint_dir": tmp_path if saves else None}

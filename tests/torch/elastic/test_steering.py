@@ -216,6 +216,7 @@ def sharded(pipe, url, name, folder):
     return run_elastic(node, train, ElasticState(done=False), linger=0, checkpoint_dir=folder)
 
 
+@pytest.mark.slow
 async def test_surplus_ranks_hand_on_their_shards_and_wait_as_spares(url, start_node, tmp_path):
     nodes = [start_node(sharded, url, name, tmp_path) for name in "abcd"]
     operator = Job(url, "job")

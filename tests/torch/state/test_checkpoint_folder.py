@@ -133,6 +133,7 @@ def kill_writers_ever_later(pipe, root):
         assert listed(path) == [str(found[-1]), "4"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_whole_or_absent_wherever_its_writer_is_killed(tmp_path):
     with starter() as start:
         last_exit_code, found = start(kill_writers_ever_later, tmp_path).recv()

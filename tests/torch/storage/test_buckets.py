@@ -149,6 +149,7 @@ def test_a_bucket_that_has_gone_is_not_made_and_serves_again_once_it_is_back(buc
     assert newest(bucket.url) == 3
 
 
+@pytest.mark.slow
 def test_what_is_missing_is_refused_and_no_bucket_is_made(bucket, monkeypatch):
     def refusal(url):
         with pytest.raises(ConfigError, match="cannot be written") as raised:

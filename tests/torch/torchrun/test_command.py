@@ -38,6 +38,7 @@ def kill_node(agent):
     agent.wait()
 
 
+@pytest.mark.slow
 def test_an_unchanged_script_trains_on_gloo_through_the_loss_of_a_node(url, tmp_path):
     logs = [tmp_path / "survivor.log", tmp_path / "victim.log"]
     with contextlib.ExitStack() as stack:

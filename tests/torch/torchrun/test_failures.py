@@ -149,6 +149,7 @@ def test_the_rest_regroup_when_a_second_agent_dies_while_they_assign_ranks(agent
     agents.complete(workers, *by_rank.values())
 
 
+@pytest.mark.slow
 def test_the_job_stays_open_when_one_agent_runs_out_of_restarts(agents):
     flaky, sound = (agents.start("1:2", conf=GATHER, max_restarts=1) for _ in range(2))
     agents.world(flaky, sound)[0].exit(1)

@@ -17,6 +17,7 @@ def connect(worker):
     return TCPStore(*worker.master, timeout=timedelta(seconds=60))
 
 
+@pytest.mark.slow
 def test_nodes_with_several_workers_get_one_world(agents):
     nodes = [agents.start(2, nproc=2), agents.start(2, nproc=3)]
     workers = agents.world(*nodes)
