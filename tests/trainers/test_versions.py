@@ -7,7 +7,6 @@ def test_each_private_name_is_listed_and_exists_and_versions_are_checked(new_job
     )
 
 
-@pytest.mark.slow
 def test_the_checkpoints_of_the_latest_release_load(new_job, latest_release):
     job = new_job(None)
     arguments = str(job.folder), str(latest_release.root)
