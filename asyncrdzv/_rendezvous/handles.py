@@ -80,8 +80,9 @@ class NodeHandle:
         self.exit_intent.say(reason, self.job.without_passwords(text))
 
     @property
-    def has_launcher(self) -> bool:
-        return self._node.heartbeat is not None
+    def heartbeat(self) -> HeartbeatSender | None:
+        """`None` unless a launcher has started this process."""
+        return self._node.heartbeat
 
     def send_heartbeat_to(self, path: str, url: str) -> None:
         """Keep the launcher that listens at `path` informed. Call this before `join`."""
@@ -112,7 +113,7 @@ class RoundHandle:
         self._connectivity = connectivity
         self._gathers = Gathers(round)
         self.job = round.job
-        self.exit_intent, self.has_launcher = node.exit_intent, node.has_launcher
+        self.exit_intent, self.heartbeat = node.exit_intent, node.heartbeat
         self.number = round.record.number
         self.token = round.token
         self.rank = round.rank

@@ -95,6 +95,7 @@ def _plotted(path):
 
 
 def _plot(path, panels):
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     heights = [len(bars) + 1 for bars in panels.values()]
@@ -117,12 +118,7 @@ def _plot(path, panels):
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
     axes.set_xticks([0.01, 0.1, 1, 10, 100], ["10 ms", "100 ms", "1 s", "10 s", "100 s"])
-    _save(figure, path, Description=json.dumps(panels))
-
-
-def _save(figure, path, **metadata):
-    from matplotlib import rc_context
-
     path.parent.mkdir(exist_ok=True)
+    metadata = {"Date": None, "Creator": None, "Description": json.dumps(panels)}
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "asyncrdzv"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None, **metadata})
+        figure.savefig(path, metadata=metadata)

@@ -10,8 +10,6 @@ from tests.support import ROOT
 from tests.torch.nccl_stand_in import WITH_GLOO
 from tests.torch.nodes import LONG
 
-pytestmark = pytest.mark.slow
-
 WITH_TORCH = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 
@@ -30,6 +28,7 @@ def starts(launcher):
     return sorted(found.values())
 
 
+@pytest.mark.slow
 def test_workers_that_are_all_stuck_save_and_are_replaced_with_one_restart(launchers, tmp_path):
     launcher = start(launchers, 1, 3, "connects_to_the_dead", WITH_GLOO, LONG, tmp_path / "saved")
     launcher.wait_for_output("restart 2 of 2")
@@ -53,6 +52,7 @@ def test_a_worker_that_holds_the_gil_is_replaced_though_it_is_the_last(launchers
         ("works_beside_the_dead", [[0], [0, 2], [2]]),
     ],
 )
+@pytest.mark.slow
 def test_the_last_survivor_is_replaced_only_if_it_does_no_work(
     launchers, tmp_path, scene, expected
 ):
@@ -63,6 +63,7 @@ def test_the_last_survivor_is_replaced_only_if_it_does_no_work(
     assert starts(launcher) == expected
 
 
+@pytest.mark.slow
 def test_an_idle_worker_is_killed_only_after_the_timeout_and_not_replaced_after_the_run(
     launchers, tmp_path
 ):
@@ -73,6 +74,7 @@ def test_an_idle_worker_is_killed_only_after_the_timeout_and_not_replaced_after_
 
 
 @pytest.mark.parametrize("launcher", ["ours", "torchrun"])
+@pytest.mark.slow
 def test_with_restarts_a_crash_does_not_cost_the_shutdown_timeout(launchers, launcher):
     flags = ["--nproc-per-node=2", "--max-restarts=1", f"--shutdown-timeout={LONG}"]
     options = {"script": ["-m", "tests.launcher.saving_on_sigterm"], "env": WITH_TORCH}

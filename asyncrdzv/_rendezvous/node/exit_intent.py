@@ -20,8 +20,6 @@ class ExitIntent:
         self.holds_shards = False
         #: It does not get out of its broken round, so its launcher is to replace it.
         self.stuck = False
-        #: Likewise if the process is silent for so many seconds, even if it is the job's last.
-        self.most_silence: float | None = None
         #: What makes the program leave as on a preemption. An adapter sets it before `join`.
         self.on_drain: Callable[[], object] | None = None
         #: The program carries out `assign` and `checkpoint`. An adapter sets it before `join`.

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from typing import ClassVar, Self
 
 import anyio
@@ -37,6 +38,7 @@ class Heartbeat:
     grace: float = 0
     #: As in `ExitIntent`.
     stuck: bool = False
+    #: A process that is silent for so many seconds is replaced, even if it is the job's last.
     most_silence: float | None = None
     has_trained: bool = False
     drained: bool = False
@@ -70,6 +72,13 @@ class HeartbeatSender:
         self._heartbeat = first
         self._exit_intent = exit_intent
         self._repeating: Task | None = None
+        self._most_silence: float | None = None
+        self._sending = threading.Lock()
+
+    def limit_silence(self, seconds: float | None) -> None:
+        """Tell the launcher at once, since the calling thread may take the GIL for good next."""
+        self._most_silence = seconds
+        self._send()
 
     def note(self, phase: Phase, round: RoundState | None, *, ousted: Ousted | None) -> None:
         last = self._heartbeat
@@ -96,13 +105,13 @@ class HeartbeatSender:
                 return
 
     def _send(self) -> bool:
-        beat, intent = self._heartbeat, self._exit_intent
-        left_out = beat.left_out and not intent.holds_shards
-        return evolve(
-            beat,
-            drained=intent.drained,
-            has_trained=intent.has_trained,
-            left_out=left_out,
-            stuck=intent.stuck,
-            most_silence=intent.most_silence,
-        ).send(self._path)
+        with self._sending:  # Or an older heartbeat could overtake that of `limit_silence`.
+            beat, intent = self._heartbeat, self._exit_intent
+            return evolve(
+                beat,
+                drained=intent.drained,
+                has_trained=intent.has_trained,
+                left_out=beat.left_out and not intent.holds_shards,
+                stuck=intent.stuck,
+                most_silence=self._most_silence,
+            ).send(self._path)

@@ -49,19 +49,27 @@ class StuckWatch:
             target=self._watch, args=[broken], name="asyncrdzv_stuck", daemon=True
         )
         watcher.start()
-        # With the GIL held, only NCCL's own watchdog can still end the wait, at `timeout`.
-        intent.most_silence = self._timeout + STUCK_SECONDS
-        alarm = gil_alarm(self._thread, STUCK_SECONDS)
         try:
-            with contextlib.nullcontext() if self._round.has_launcher else alarm:
+            with self._watching_the_gil():
                 yield
         finally:
             self._ended.set_result(None)
             broken.cancel()
             watcher.join()
-            intent.stuck, intent.most_silence = False, None
+            intent.stuck = False
             if self._saving:
                 self._saving.join()
+
+    @contextlib.contextmanager
+    def _watching_the_gil(self) -> Iterator[None]:
+        """While it is held, only NCCL's own watchdog can still end a wait, at `timeout`."""
+        with contextlib.ExitStack() as stack:
+            if heartbeat := self._round.heartbeat:
+                heartbeat.limit_silence(self._timeout + STUCK_SECONDS)
+                stack.callback(heartbeat.limit_silence, None)
+            else:
+                stack.enter_context(gil_alarm(self._thread, STUCK_SECONDS))
+            yield
 
     def _watch(self, broken: futures.Future[Any]) -> None:
         futures.wait([broken, self._ended], return_when=futures.FIRST_COMPLETED)
@@ -90,7 +98,7 @@ class StuckWatch:
         return spins or not self._meter.has_worked(waits_for_a_thread=where.waits_for_a_thread)
 
     def _report_and_save(self, where: ThreadSample) -> None:
-        remedy = "the launcher will replace" if self._round.has_launcher else "kill and replace"
+        remedy = "the launcher will replace" if self._round.heartbeat else "kill and replace"
         log.warning(
             "%s is broken, and this rank has not moved for %g s; if it stays there, %s this "
             "process. It is at:\n%s",
