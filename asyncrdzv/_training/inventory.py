@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 #: Names the collectives that ranks make in a recovery and at a commit. Raise it with any change to
 #: them. The first two releases had no number, and count as 0.
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class CommitId(NamedTuple):

@@ -111,7 +111,9 @@ def loading_code(value: Any) -> list[Any]:
     methods = ["state_dict", "load_state_dict"]
     hooks: list[Any] = []
     if isinstance(value, torch.nn.Module):
+        methods += "_save_to_state_dict", "get_extra_state"
         methods += "_load_from_state_dict", "set_extra_state"
+        hooks += value._state_dict_pre_hooks, value._state_dict_hooks
         hooks += value._load_state_dict_pre_hooks, value._load_state_dict_post_hooks
     elif isinstance(value, torch.optim.Optimizer):
         methods.append("__setstate__")

@@ -52,12 +52,16 @@ class Collectives:
 
     @hang_detector.scope("collective")
     def table(self, *numbers: int) -> list[list[int]]:
-        """Every rank's numbers, by rank, in one all-reduce. Without any, it is a barrier."""
+        """Every rank's numbers, by rank, in one collective. Without any, it is a barrier."""
         self.check_sound()  # The peers would take this rank's row for a sign that all is well.
-        rows = [[0] * (1 + len(numbers))] * self.world_size
-        rows[self.rank] = [1, *numbers]
-        table = torch.tensor(rows, dtype=torch.int64, device=self.device)
-        self._wait(dist.all_reduce(table, async_op=True))
+        own = torch.tensor([1, *numbers], dtype=torch.int64, device=self.device)
+        table = own.new_zeros(self.world_size, len(own))
+        if self.has_gloo and not self._nccl:  # gloo's all-reduce goes twice round a ring of ranks.
+            work = dist.all_to_all_single(table, own.repeat(self.world_size, 1), async_op=True)
+        else:
+            table[self.rank] = own
+            work = dist.all_reduce(table, async_op=True)
+        self._wait(work)
         rows = table.tolist()
         if any(row[0] != 1 for row in rows):
             raise StaleRoundError("the collectives were aborted; join again")

@@ -187,7 +187,7 @@ class CheckpointFolder:
 
         try:
             if pin.shards and (shares := drafts.for_shares(commits, size, covered)):
-                stems = self._add_shares(Directory(self._storage, shares), pin.shards)
+                stems = self._add_shares(Directory(self._storage, shares), pin.shards, pin.check)
             if stems or not pin.shards:
                 draft = drafts.claim(commits, size, covered, shares)
             if draft:
@@ -216,7 +216,9 @@ class CheckpointFolder:
                 if draft:
                     self._prune(commits)
 
-    def _add_shares(self, folder: Directory, shards: ShardSet) -> list[str]:
+    def _add_shares(
+        self, folder: Directory, shards: ShardSet, check: Callable[[], None]
+    ) -> list[str]:
         """Write the parts that nobody has yet. If all are there then, give a share of each."""
         tag = self._owner + _short([self.run, *shards.commit, len(shards.parts)])
 
@@ -227,7 +229,7 @@ class CheckpointFolder:
         for number, part in shards.held.items():
             if number not in written():
                 stem = f"__{number + 1}_{tag}_{secrets.token_hex(4)}"
-                checkpoint_format.write_share(folder, stem, part)
+                checkpoint_format.write_share(folder, stem, part, check)
         # NFS shows other hosts' files at the latest once this one has added a file beside them.
         stems = written()
         return [stems[part] for part in shards.parts] if stems.keys() >= {*shards.parts} else []
@@ -238,8 +240,7 @@ class CheckpointFolder:
         commits, token = pin.commit
 
         def check(files: Collection[str]) -> None:
-            if pin.guard.changed():
-                raise ValueError("the weights changed while they were being written")
+            pin.check()
             if self._covers(commits) or not self._storage.list(draft).keys() >= {*files}:
                 raise ValueError("a later checkpoint has taken its place")
 

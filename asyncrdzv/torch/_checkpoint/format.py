@@ -90,12 +90,13 @@ def write(
     folder.write(MANIFEST, [json.dumps(manifest, indent=1).encode()])
 
 
-def write_share(folder: Directory, stem: str, part: Part) -> None:
-    """Write one part of the shards. `whole_shares` shows it once all of it is there."""
+def write_share(folder: Directory, stem: str, part: Part, check: Callable[[], None]) -> None:
+    """Write one part of the shards. `whole_shares` shows it, unless `check` then raises."""
     items = [(k, box.offsets, part.shard(k)) for k, (box, _) in part.index.items() if box.volume]
     data, note, mark = (stem + suffix for suffix in _SHARE_FILES)
     finite = all(is_finite(shard) for _, _, shard in items)
     folder.write(note, [_json([*chunks.write(folder, data, items), finite])])
+    check()
     folder.write(mark, [])
 
 

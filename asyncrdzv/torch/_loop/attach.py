@@ -21,7 +21,8 @@ from asyncrdzv.torch._snapshot.transfer import Send, transfer
 from asyncrdzv.torch._state import details, loader, placement
 from asyncrdzv.torch._state.comparison import check_load, sums_of
 from asyncrdzv.torch._state.registry import HEADER
-from asyncrdzv.torch._state.sharded import Stub, targets_of
+from asyncrdzv.torch._state.sharded import Stub, local_shards, targets_of
+from asyncrdzv.torch._state.structure import Structure
 from asyncrdzv.torch._tensors.packing import Layout, Packed, pack
 from asyncrdzv.torch._tensors.tree import check_loadable, map_leaves
 
@@ -58,7 +59,7 @@ class Attachments:
         registry, group = self._registry, self._group
         registry.attached.update(objects)
         try:
-            tree, sharded = registry.capture_attached(registry.attached)
+            tree, sharded = registry.capture_attached(Structure(registry.attached))
             self._check(objects, tree, sharded)
         except ConfigError:
             registry.attached = {k: v for k, v in registry.attached.items() if k not in objects}
@@ -83,6 +84,7 @@ class Attachments:
             check_loadable(tree[name], f"state.{name}")
             if isinstance(each, torch.nn.Module) and any(p.is_meta for p in each.parameters()):
                 raise ConfigError(f"state.{name} is on the meta device; call its to_empty first")
+        local_shards(sharded)
         if sharded and self._context.store.inventory().votes_before_step:
             raise ConfigError(
                 f"state.{next(iter(sharded))} is sharded, and a dead rank's shard needs a copy; "

@@ -14,8 +14,8 @@ from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._data.place import data_place
 from asyncrdzv.torch._data.sampler import samplers
 from asyncrdzv.torch._randomness import RandomState
+from asyncrdzv.torch._snapshot.capture import LiveState
 from asyncrdzv.torch._snapshot.frozen import find_frozen
-from asyncrdzv.torch._snapshot.store import LiveState
 from asyncrdzv.torch._state.details import is_loader, named_parameters, parts_of
 from asyncrdzv.torch._state.windows import flat, is_finite, window
 from asyncrdzv.torch._tensors.packing import has_plain_memory
@@ -65,7 +65,7 @@ class Pitfalls:
 
     def check_optimizers(self, objects: Mapping[str, Any], live: LiveState) -> None:
         """Look for a parameter that an optimizer steps, and whose memory is in no commit."""
-        kept = {0, *map(_storage, (*live.packed.blocks, *live.sharded.values()))}
+        kept = {0, *map(_storage, (*live.snapshot.packed.blocks, *live.shards))}
         for name, optimizer in parts_of(objects, Optimizer):
             parameters = (each for group in optimizer.param_groups for each in group["params"])
             for each in (each for each in parameters if _storage(each) not in kept):

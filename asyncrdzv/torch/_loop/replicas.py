@@ -12,13 +12,13 @@ from asyncrdzv._training.replicas import Checking, Difference, Digests, find_dif
 from asyncrdzv.errors import StateMismatchError
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import checksum
+from asyncrdzv.torch._snapshot.capture import LiveState
 from asyncrdzv.torch._snapshot.shards import Part
-from asyncrdzv.torch._snapshot.store import LiveState, SnapshotStore
+from asyncrdzv.torch._snapshot.store import SnapshotStore
 from asyncrdzv.torch._state.comparison import Sums, name_of
 from asyncrdzv.torch._state.registry import HEADER, StateRegistry
 from asyncrdzv.torch._state.roles import Role, Roles
 from asyncrdzv.torch._state.windows import as_number, fingerprint
-from asyncrdzv.torch._tensors.tree import local_of
 
 _NO_MAJORITY = (
     "%s differs between the ranks at commit %d, and no majority says which is right. Training "
@@ -72,11 +72,11 @@ class ReplicaChecker:
         """Those of the commit that is being made, from its live tensors."""
         if not self._checking:
             return Digests()
-        (tree, packed, sharded, has_new_form), parts = live, self._store.shards.parts
-        commit, tree = tree[HEADER]["commits"], {k: v for k, v in tree.items() if k != HEADER}
+        packed, sharded, parts = live.snapshot.packed, live.sharded, self._store.shards.parts
+        commit, tree = live.snapshot.commits, {k: v for k, v in live.tree.items() if k != HEADER}
         since = range(self._store.commits, commit)
         self._made = {each: made for each, made in self._made.items() if each.number in since}
-        if has_new_form or not self._roles:
+        if live.has_new_form or not self._roles:
             self._roles = Roles(self._registry.everything, tree, packed)
         part = parts[rank] if sharded and parts.count(parts[rank]) > 1 else None
         self._made[CommitId(commit, self._store.token)] = _Made(self._roles, part)
@@ -86,7 +86,8 @@ class ReplicaChecker:
                 found[role].append(leaf)
         trained, other = found.values()
         compares_shards = part is not None and self._checking is Checking.ALL
-        shards = [local_of(sharded[key]) for key in sorted(sharded)] if compares_shards else []
+        by_key = dict(zip(sharded, live.shards, strict=True)) if compares_shards else {}
+        shards = [by_key[key] for key in sorted(by_key)]
         sums = (fingerprint(leaves, commit) for leaves in (trained, shards, other))
         return Digests(*sums, part=-1 if part is None else part)  # type: ignore[misc]
 

@@ -8,7 +8,8 @@ import torch
 from torch.optim import Optimizer
 
 from asyncrdzv.torch._checksum import Known, block_checksum, span_of
-from asyncrdzv.torch._snapshot.store import Snapshot, SnapshotStore
+from asyncrdzv.torch._snapshot.capture import Snapshot
+from asyncrdzv.torch._snapshot.store import SnapshotStore
 from asyncrdzv.torch._state.details import Values, named_parameters, parts_of
 from asyncrdzv.torch._tensors.packing import has_plain_memory, is_dense
 from asyncrdzv.torch._tensors.tree import is_tensor, leaves

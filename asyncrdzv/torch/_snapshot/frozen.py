@@ -51,6 +51,8 @@ class FrozenTensors:
         #: What `check` has found, unless that is as before.
         self._found: dict[str, Frozen] | None = None
         self._checks, self._is_level = 0, True
+        #: How often `mend` has written into a copy, which a checkpoint may have been reading.
+        self.mends = 0
 
     @property
     def live_blocks(self) -> Iterable[torch.Tensor]:
@@ -96,6 +98,7 @@ class FrozenTensors:
             if not _equal(self._watched[name], self.copies[name]):
                 self._changing.add(name)
                 if name not in later:
+                    self.mends += 1
                     self.copies[name].copy_(self._watched[name])
                     stale.append(name)
         self._is_level = True

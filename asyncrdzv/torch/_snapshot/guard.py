@@ -21,18 +21,21 @@ class MutationGuard:
     each are kept too. A thorough guard has each parameter's checksum, which also forgives a write
     that changes nothing, such as DDP's first broadcast.
 
-    An `earlier` guard of much the same memory saves most of the work of making this one.
+    Of the `counted` tensors, only the writes are counted. An `earlier` guard of much the same
+    memory saves most of the work of making this one.
     """
 
+    @torch.no_grad()
     def __init__(
         self,
         tensors: Mapping[str, torch.Tensor],
         *,
         thorough: bool = False,
+        counted: Mapping[str, torch.Tensor] = {},
         earlier: "MutationGuard | None" = None,
     ) -> None:
         self.counts_writes = True
-        self._writes: list[tuple[str, torch.Tensor, int]] = []
+        self._writes = [(name, each, write_count(each)) for name, each in counted.items()]
         self._checksums: dict[str, tuple[torch.Tensor, int]] = {}
         self._picks: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
         self._sizes: list[tuple[torch.Tensor, int]] = []
@@ -81,11 +84,12 @@ class MutationGuard:
 
 def plain_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The plain tensors with its values on this rank: itself, its shard, or a subclass's own."""
-    if is_dtensor(tensor):
+    if is_tensor(tensor):
+        if has_plain_memory(tensor):
+            yield tensor
+    elif is_dtensor(tensor):
         yield from plain_parts(local_of(tensor))
-    elif not is_tensor(tensor):
+    else:
         for _, leaf in leaves(flatten(tensor)):
             if isinstance(leaf, torch.Tensor):
                 yield from plain_parts(leaf)
-    elif has_plain_memory(tensor):
-        yield tensor

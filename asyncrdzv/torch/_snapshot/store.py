@@ -3,11 +3,10 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
-from attrs import evolve, frozen
+from attrs import evolve
 
 from asyncrdzv._runtime import log
 from asyncrdzv._training.commit import KeepPlan
@@ -15,63 +14,25 @@ from asyncrdzv._training.inventory import CommitId, RankInventory
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._checksum import Known, span_of
 from asyncrdzv.torch._randomness import RandomState
-from asyncrdzv.torch._snapshot.background import BackgroundGroup, BackgroundPeers
+from asyncrdzv.torch._snapshot.background import BackgroundGroup
+from asyncrdzv.torch._snapshot.capture import Capturer, LiveState, Snapshot
 from asyncrdzv.torch._snapshot.copier import Copier
 from asyncrdzv.torch._snapshot.frozen import frozen_blocks
 from asyncrdzv.torch._snapshot.guard import MutationGuard
 from asyncrdzv.torch._snapshot.live_weights import LiveWeights, with_step
-from asyncrdzv.torch._snapshot.pool import BufferPool, kind_of, large_blocks
-from asyncrdzv.torch._snapshot.shards import Part, ShardSet, ShardStore, copy_parts
+from asyncrdzv.torch._snapshot.pool import kind_of, large_blocks
+from asyncrdzv.torch._snapshot.shards import ShardSet, ShardStore
+from asyncrdzv.torch._snapshot.staging import Staging
 from asyncrdzv.torch._state.comparison import Sums, check_load, sums_of
-from asyncrdzv.torch._state.details import Structure, drop_half_step
+from asyncrdzv.torch._state.details import drop_half_step
 from asyncrdzv.torch._state.loader import loads_plainly
 from asyncrdzv.torch._state.registry import HEADER, StateRegistry
 from asyncrdzv.torch._tensors.packing import Layout, Packed
-from asyncrdzv.torch._tensors.tree import leaves, local_of
+from asyncrdzv.torch._tensors.tree import leaves
 
 #: Less memory than this is found at once.
 _SLOW_BYTES = 2**24
-#: A state can change its form unseen, as when an optimizer takes on a frozen layer.
-_FORM_COMMITS = 100
 _AT_ONCE = KeepPlan()
-
-
-@frozen(eq=False)
-class Snapshot:
-    """All of one commit that is not sharded."""
-
-    packed: Packed
-    structure: Structure
-
-    @property
-    def commits(self) -> int:
-        return self.packed.layout.outline[HEADER]["commits"]  # type: ignore[no-any-return]
-
-    @property
-    def shard_commit(self) -> CommitId | None:
-        shards = self.packed.layout.outline[HEADER].get("attached", {}).get("shards")
-        return CommitId(*shards) if shards else None
-
-
-class _Prepared(NamedTuple):
-    """A commit whose tensors are still the live ones."""
-
-    snapshot: Snapshot
-    sharded: dict[str, Any]
-    #: This rank's memory of each of those.
-    shards: list[torch.Tensor]
-    tree: dict[str, Any]
-
-
-class LiveState(NamedTuple):
-    """What a commit has found in the live objects."""
-
-    tree: dict[str, Any]
-    #: The same by its blocks, which are live memory, and the sharded tensors by their keys.
-    packed: Packed
-    sharded: dict[str, Any]
-    #: Whatever was worked out from the names and sizes of an earlier commit may be out of date.
-    has_new_form: bool
 
 
 class Pin(NamedTuple):
@@ -82,8 +43,8 @@ class Pin(NamedTuple):
     shards: ShardSet | None
     #: The random numbers by rank, as far as they are known.
     streams: Sequence[Any]
-    #: Shows whether the user's loop has written to the memory all the same.
-    guard: MutationGuard
+    #: Raises if the memory has been written to all the same.
+    check: Callable[[], None]
     released: threading.Event
 
 
@@ -94,9 +55,8 @@ class SnapshotStore:
     live parameters and optimizer state are part of it. A peer's state goes straight into the live
     objects, so there is never a third copy, except while a checkpoint is written.
 
-    A commit with shards is *staged* in other memory, and replaces the last one only after a barrier
-    has shown that every replica has arrived. Its snapshot and its shards are always swapped
-    together. Commits that come meanwhile may be passed over, and then leave no trace here.
+    A commit with shards goes through `Staging`. Commits that come meanwhile may be passed over, and
+    then leave no trace here.
     """
 
     def __init__(
@@ -107,19 +67,15 @@ class SnapshotStore:
         self._pool, self._offload, self._frozen = copier.pool, copier.offload, copier.frozen
         self.shards = ShardStore(sets)
         self._snapshot: Snapshot | None = None
-        self._prepared: _Prepared | None = None
-        #: The commit whose replicas are on their way. The future says whether it is to be kept.
-        self._staged: tuple[Snapshot, Future[bool]] | None = None
+        self._capturer, self._staging = Capturer(registry), Staging(copier, self.shards)
+        self._prepared: LiveState | None = None
         #: The latest commit, if it was passed over, and what shows that it is still the live state.
-        self._passed: tuple[_Prepared, MutationGuard] | None = None
-        #: The memory of the commit before the last, if that had shards.
-        self._spare: list[torch.Tensor] = []
+        self._passed: tuple[LiveState, MutationGuard] | None = None
         #: The last round that this state was trained in, and this rank's place there.
         self.token = self._rank = 0
         #: By commit: the last one, a staged one, and the latest whose vote has begun.
         self.random: dict[int, RandomState] = {}
         self._streams: tuple[int, Sequence[Any]] = -1, []
-        self._form: object = None
         #: The number of the last commit that was copied, whether or not it has been kept.
         self._copied = -1
         if behind := registry.behind:  # Or the plain values would be ahead of the shards.
@@ -152,7 +108,7 @@ class SnapshotStore:
     @property
     def is_behind(self) -> bool:
         """Whether the replicas of a commit are still on their way."""
-        return self._staged is not None
+        return self._staging.snapshot is not None
 
     @contextlib.contextmanager
     def training(self, group: Collectives, token: int, *, all_vote: bool) -> Iterator[None]:
@@ -167,7 +123,7 @@ class SnapshotStore:
             with self._weights.guarded(group, all_vote=all_vote):
                 yield
         finally:
-            self._prepared = None
+            self._prepared, self._capturer = None, Capturer(self._registry)
             self._drop_if_spoilt()
             if stale := self._frozen.mend():
                 log.warning(
@@ -178,7 +134,7 @@ class SnapshotStore:
 
     def keep_if_arrived(self) -> None:
         """Keep a staged commit whose replicas have all arrived by now."""
-        if self._staged and self._staged[1].done() and not self._staged[1].exception():
+        if self._staging.has_arrived:
             self._settle()
 
     def end_round(self) -> None:
@@ -187,7 +143,8 @@ class SnapshotStore:
         Otherwise its shards stay, since its barrier may have ended for another rank.
         """
         self.keep_if_arrived()
-        self._staged, self._passed, self._spare, self.shards.parts = None, None, [], []
+        self._staging, self._passed = Staging(self._copier, self.shards), None
+        self.shards.parts = []
         self._frozen.let_go()
         if self.snapshot and self.commits < self._registry.commits:
             self._registry.behind = self.snapshot.packed
@@ -195,26 +152,17 @@ class SnapshotStore:
     def prepare(self) -> LiveState:
         """Do all of a commit that can fail for the user's reasons. The last commit stays whole."""
         commit = CommitId(self._registry.commits + 1, self.token)
-        if self._staged and self._staged[1].done():
+        if self._staging.has_ended:
             self._settle()
         self._weights.check()
-        tree, sharded = self._registry.capture_checked(commit)
         held = self._snapshot.packed.blocks if self._snapshot and self._weights.shared else ()
-        packed = self._registry.pack(tree, [*held, *self._frozen.live_blocks])
-        structure = Structure(self._registry.values)
-        shards = [*map(local_of, sharded.values())]
-        self._prepared = _Prepared(Snapshot(packed, structure), sharded, shards, tree)
-        form = commit.token, commit.number // _FORM_COMMITS, [*tree], [*self._registry.attached]
-        has_new_form, self._form = (
-            self._form != (form, packed.layout.sizes),
-            (form, packed.layout.sizes),
-        )
-        wanted = self.commits, self._staged and self._staged[0].commits
+        self._prepared = live = self._capturer.capture(commit, [*held, *self._frozen.live_blocks])
+        wanted = self.commits, (staged := self._staging.snapshot) and staged.commits
         self.random = {number: each for number, each in self.random.items() if number in wanted}
         self.random[commit.number] = RandomState.capture()
         if self._weights.have_moved_on:  # There is no way back, whatever the vote brings.
             self.publish()
-        return LiveState(tree, packed, sharded, has_new_form)
+        return live
 
     def bytes_to_send(self) -> int:
         """What the prepared commit has for a replica."""
@@ -230,9 +178,12 @@ class SnapshotStore:
                 self._frozen.mend()
             return
         if plan.pass_over:
-            found = leaves([_without_header(prepared.tree), prepared.sharded])
+            found = leaves([_without_header(prepared.tree), prepared.shards])
             tensors = {str(n): x for n, (_, x) in enumerate(found) if torch.is_tensor(x)}
-            self._passed = prepared, MutationGuard(tensors, earlier=earlier)
+            self._passed = (
+                prepared,
+                MutationGuard(tensors, counted=prepared.sharded, earlier=earlier),
+            )
         elif prepared.sharded:
             self._stage(prepared, plan, background)
         else:
@@ -283,8 +234,7 @@ class SnapshotStore:
 
     def keep(self) -> None:
         """Make the live state the snapshot, as it is, once a load has proved right."""
-        packed = self._registry.pack(self._registry.capture_checked()[0])
-        self._overwrite(Snapshot(packed, Structure(self._registry.values)), thorough=True)
+        self._overwrite(Capturer(self._registry).capture(None).snapshot, thorough=True)
         self._frozen.let_go()
         self._offload.wait()
 
@@ -416,7 +366,13 @@ class SnapshotStore:
         shards, released = shards and evolve(shards, held=share), threading.Event()
         self._copier.pin([*snapshot.packed.blocks, *(shards.blocks() if shards else ())], released)
         commit, guard = CommitId(snapshot.commits, self.token), self._weights.pin(released)
-        return Pin(snapshot.packed, commit, shards, self._streams[1], guard, released)
+        mends = self._frozen.mends
+
+        def check() -> None:
+            if guard.changed() or self._frozen.mends != mends:
+                raise ValueError("the weights changed while they were being written")
+
+        return Pin(snapshot.packed, commit, shards, self._streams[1], check, released)
 
     def _overwrite(self, live: Snapshot, *, thorough: bool) -> None:
         """Copy a commit that has no shards into the memory of the last one."""
@@ -429,60 +385,18 @@ class SnapshotStore:
         self._copied = live.commits
         self._hold(evolve(live, packed=evolve(live.packed, blocks=blocks)))
 
-    def _stage(
-        self, prepared: _Prepared, plan: KeepPlan, background: BackgroundGroup | None
-    ) -> None:
-        """Copy a commit with shards beside the last one, and send its replicas."""
+    def _stage(self, live: LiveState, plan: KeepPlan, background: BackgroundGroup | None) -> None:
         self._settle()
         self._drop_if_spoilt()
-        live, group, copies = prepared.snapshot, self._group, self.shards.copies
-        sources, count = [*live.packed.blocks, *prepared.shards], len(live.packed.blocks)
-        spare, self._spare = self._copier.writable(self._spare), []
-        blocks = self._copier.allocate(sources, spare, thorough=plan.thorough)
-        self._copier.copy(sources, blocks)
-        self._copied = live.commits
-        snapshot = evolve(live, packed=evolve(live.packed, blocks=blocks[:count]))
-        assert snapshot.shard_commit
-        own = Part.of(prepared.sharded, blocks[count:])
-        shards, pool = self.shards.add(snapshot.shard_commit, own, group.rank), BufferPool()
-        pool.give(_other_than(blocks, spare))
-        sets = self.shards.sets.items()
-        earlier = next((s for c, s in sets if c.token == self.token and s is not shards), None)
-
-        def send(peers: BackgroundPeers) -> bool:
-            is_whole = self._offload.wait_aside()
-            copy_parts(shards, copies, peers, pool, earlier)
-            return peers.all_agree(is_whole)
-
-        if plan.in_background and background:
-            self._staged = snapshot, background.submit(send)
-            if not plan.goes_on:
-                self._settle()
-            return
-        if copies or plan.thorough:  # Otherwise nobody reads the copy yet.
-            self._offload.wait()
-        copy_parts(shards, copies, group, pool, earlier)
-        group.table()
-        self._swap(snapshot)
+        self._copied = live.snapshot.commits
+        self._staging.begin(live, plan, self._group, background)
+        if not plan.goes_on:
+            self._settle()
 
     def _settle(self) -> None:
         """Wait for the replicas of a staged commit, and then keep it, unless a copy was spoilt."""
-        if self._staged:
-            snapshot, sent = self._staged
-            is_whole = sent.result() if sent.done() else self._group.wait_for(sent)
-            self._staged = None
-            self._swap(snapshot if is_whole else self._snapshot)
-
-    def _swap(self, snapshot: Snapshot | None) -> None:
-        """Hold this commit, and drop all others. Their memory will serve the round's next one."""
-        kept = snapshot.shard_commit if snapshot else None
-        dropped = [each for each in self.shards.keep_only(kept) if each.commit.token == self.token]
-        spare = [block for each in dropped for block in each.blocks()]
-        spare += self._snapshot.packed.blocks if self._snapshot else []
-        if snapshot:
-            shards = self.shards.sets[kept].blocks() if kept else ()
-            self._spare = _other_than([*snapshot.packed.blocks, *shards], spare)
-            self._hold(snapshot)
+        if self._staging.snapshot and (kept := self._staging.finish(self._snapshot, self._group)):
+            self._hold(kept)
 
     def _hold(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -504,11 +418,6 @@ class SnapshotStore:
             if shards := self._snapshot.shard_commit:
                 self.shards.sets.pop(shards, None)
             self._snapshot = None
-
-
-def _other_than(used: Sequence[torch.Tensor], blocks: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    addresses = {block.data_ptr() for block in used}
-    return [block for block in blocks if block.data_ptr() not in addresses]
 
 
 def _without_header(tree: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from asyncrdzv._runtime import log
 from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._checksum import checksum
-from asyncrdzv.torch._compat import module_tables, unsaved_buffers, write_count
+from asyncrdzv.torch._compat import write_count
 from asyncrdzv.torch._data.sampler import ElasticSampler, epoch_end_of, pass_epoch_end
 from asyncrdzv.torch._tensors.subclasses import is_subclass
 from asyncrdzv.torch._tensors.tree import is_dtensor, is_tensor, leaves, local_of, map_leaves
@@ -38,39 +38,8 @@ def renormed_weights(module: Module) -> list[torch.Tensor]:
     return [layer.weight for layer in layers if layer.max_norm]
 
 
-def describe(values: Values, whole_state: Values) -> dict[str, Any]:
-    """Modes, frozen and tied parameters, ended epochs, and what each optimizer is and holds."""
-    parameters = named_parameters(values)
-    first_names = {id(parameter): name for name, parameter in reversed(parameters.items())}
-    return {
-        "training": {name: module.training for name, module in _named_modules(values)},
-        "requires_grad": {name: each.requires_grad for name, each in parameters.items()},
-        "ended": [
-            name
-            for name, sampler in parts_of(values, ElasticSampler)
-            if (end := epoch_end_of(sampler)) and end.work_is_done(lambda: fingerprint(whole_state))
-        ],
-        "ties": {
-            name: first_names[id(each)]
-            for name, each in parameters.items()
-            if first_names[id(each)] != name
-        },
-        "optimizers": {
-            name: {
-                "class": type(optimizer).__name__,
-                "groups": [
-                    [first_names.get(id(each)) for each in group["params"]]
-                    for group in optimizer.param_groups
-                ],
-            }
-            for name, optimizer in values.items()
-            if isinstance(optimizer, Optimizer)
-        },
-    }
-
-
 def restore_modes(values: Values, details: Mapping[str, Any]) -> None:
-    modules = dict(_named_modules(values))
+    modules = dict(named_modules(values))
     for name, training in details["training"].items():
         if name in modules:
             modules[name].training = training
@@ -128,7 +97,7 @@ def restore_groups(values: Values, name: str, details: Mapping[str, Any]) -> Non
     ]
     if any(each is None for group in groups for each in group):
         return  # Its own load_state_dict goes by position, and refuses what does not fit.
-    if _ids(groups) != _ids([group["params"] for group in optimizer.param_groups]):
+    if ids_of(groups) != ids_of([group["params"] for group in optimizer.param_groups]):
         optimizer.param_groups[:] = [optimizer.defaults | {"params": group} for group in groups]
 
 
@@ -180,50 +149,19 @@ def named_parameters(values: Values) -> dict[str, torch.Tensor]:
     found: dict[str, torch.Tensor] = {}
     for name, module in parts_of(values, Module):
         found.update(module.named_parameters(name, remove_duplicate=False))
-    for name, value in values.items():
-        for path, leaf in leaves(value, (name,)):
-            if is_trainable(leaf):
-                found[".".join(map(str, path))] = leaf
-    return found
+    return found | loose_parameters(values)
+
+
+def loose_parameters(values: Values) -> dict[str, torch.Tensor]:
+    """Those that are plain values, and so in no module."""
+    found = leaves(dict(values))
+    return {".".join(map(str, path)): leaf for path, leaf in found if is_trainable(leaf)}
 
 
 def is_trainable(leaf: object) -> bool:
     return isinstance(leaf, Parameter) or (
         isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf.is_leaf
     )
-
-
-class Structure:
-    """The objects of a state and the parts of each, by reference, so that growth can be undone.
-
-    It means something only in the process that made it.
-    """
-
-    def __init__(self, values: Values) -> None:
-        self.objects = {name: value for name, value in values.items() if has_state(value)}
-        self._modules = [
-            (module, type(module), [dict(table) for table in module_tables(module)])
-            for _, module in _named_modules(values)
-        ]
-        self._groups = [
-            (optimizer, [list(group["params"]) for group in optimizer.param_groups])
-            for _, optimizer in parts_of(values, Optimizer)
-        ]
-
-    def restore(self) -> None:
-        for module, kind, saved_tables in self._modules:
-            module.__class__ = kind  # A parametrization changes it.
-            # Buffers that are not saved are caches, which the module keeps up by itself.
-            unsaved = unsaved_buffers(module)
-            for table, saved in zip(module_tables(module), saved_tables, strict=True):
-                caches = {name: table[name] for name in unsaved if name in table}
-                table.clear()
-                table.update(saved | caches)
-        for optimizer, groups in self._groups:
-            if _ids(groups) != _ids([group["params"] for group in optimizer.param_groups]):
-                optimizer.param_groups[:] = [
-                    optimizer.defaults | {"params": list(group)} for group in groups
-                ]
 
 
 def parts_of(values: Values, kind: type[T]) -> Iterator[tuple[str, T]]:
@@ -238,12 +176,12 @@ def parts_of(values: Values, kind: type[T]) -> Iterator[tuple[str, T]]:
                     yield f"{name}.{key}", inner
 
 
-def _named_modules(values: Values) -> Iterator[tuple[str, Module]]:
+def named_modules(values: Values) -> Iterator[tuple[str, Module]]:
     for name, module in parts_of(values, Module):
         yield from module.named_modules(prefix=name)
 
 
-def _ids(groups: list[list[Any]]) -> list[list[int]]:
+def ids_of(groups: list[list[Any]]) -> list[list[int]]:
     return [list(map(id, group)) for group in groups]
 
 

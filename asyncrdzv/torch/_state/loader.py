@@ -86,7 +86,7 @@ def load(
 
 
 def loads_plainly(value: Any) -> bool:
-    """Whether only code of torch's or ours runs in its load, which so changes no tensor's value."""
+    """Whether only code of torch's or ours saves and loads it, which changes no tensor's value."""
     parts = value.modules() if isinstance(value, Module) else [value] * has_state(value)
     origins = {getattr(each, "__module__", "") for part in parts for each in loading_code(part)}
     return all(str(each).startswith(("torch.", "asyncrdzv.torch.")) for each in origins)

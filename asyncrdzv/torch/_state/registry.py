@@ -3,7 +3,7 @@
 import json
 import weakref
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from attrs import define, field
@@ -14,13 +14,21 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._data.epoch_end import owners
 from asyncrdzv.torch._data.sampler import ElasticSampler
 from asyncrdzv.torch._state import details, loader, placement
-from asyncrdzv.torch._state.details import Structure, has_state
-from asyncrdzv.torch._state.sharded import check_optimizer, take_out_shards
+from asyncrdzv.torch._state.details import has_state
+from asyncrdzv.torch._state.sharded import check_optimizer, shallow_state, take_out_shards
+from asyncrdzv.torch._state.structure import Structure
 from asyncrdzv.torch._tensors.packing import Layout, Packed, pack
 from asyncrdzv.torch._tensors.tree import Path, check_loadable, leaves
 
 VERSION = 1
 HEADER = "_elastic"
+
+
+class Structures(NamedTuple):
+    """That of a state's own values, and that of its attached objects."""
+
+    own: Structure
+    attached: Structure
 
 
 @define(eq=False)
@@ -59,23 +67,30 @@ class StateRegistry:
             [name for name in self.pending.layout.outline if name != HEADER] if self.pending else []
         )
 
-    def capture(self, commit: CommitId | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def structures(self, earlier: Structures | None = None) -> Structures:
+        if not earlier:
+            return Structures(Structure(self.values), Structure(self.attached))
+        return Structures(earlier.own.updated(self.values), earlier.attached.updated(self.attached))
+
+    def capture(
+        self, commit: CommitId | None = None, structures: Structures | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The present state by name, with a header, and its sharded tensors by their stubs' keys.
 
         Tensors are not copied. With `commit`, the header is that of the commit being made.
         """
-        values = self.values
+        values, (own, attached) = self.values, structures or self.structures()
         objects = _objects(values)
         header: dict[str, Any] = {
             "version": VERSION,
             "commits": commit.number if commit else self.commits,
             "objects": objects,
-            "details": details.describe(values, self.everything),
+            "details": own.describe(self.everything),
         }
         if self.assigned:
             header["details"]["assigned"] = json.dumps(self.assigned)
         tree = values | {name: values[name].state_dict() for name in objects}
-        live, sharded = self.capture_attached(self.attached)
+        live, sharded = self.capture_attached(attached)
         if self.pending:
             waiting = self.pending.tree()
             header["attached"] = waiting.pop(HEADER)["attached"]
@@ -88,18 +103,19 @@ class StateRegistry:
             header["attached"]["names"] = sorted({*self.pending_names, *self.attached})
         return tree | {HEADER: header}, sharded
 
-    def capture_attached(self, names: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """As `capture`, for some attached objects. The header has only their details."""
-        header = {"attached": {"details": details.describe(self.attached, self.everything)}}
+    def capture_attached(self, structure: Structure) -> tuple[dict[str, Any], dict[str, Any]]:
+        """As `capture`, for the attached objects. The header has only their details."""
+        header = {"attached": {"details": structure.describe(self.everything)}}
         tree: dict[str, Any] = {HEADER: header}
         sharded: dict[str, Any] = {}
-        for name in names:
-            tree[name], tensors = take_out_shards(name, self.attached[name].state_dict())
+        for name, each in self.attached.items():
+            state = shallow_state(each) if name in structure.plain_modules else each.state_dict()
+            tree[name], tensors = take_out_shards(name, state)
             sharded |= tensors
         return tree, sharded
 
     def capture_checked(
-        self, commit: CommitId | None = None
+        self, commit: CommitId | None = None, structures: Structures | None = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """As `capture`, but it refuses whatever could not be loaded again."""
         if commit and self.attached and self.pending:
@@ -107,7 +123,7 @@ class StateRegistry:
                 f"the state also has {', '.join(self.pending_names)}; attach the same objects in "
                 "every round, before its first commit"
             )
-        tree, sharded = self.capture(commit)
+        tree, sharded = self.capture(commit, structures)
         for name, value in tree.items():
             if name != HEADER:
                 check_loadable(value, f"state.{name}")

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from asyncrdzv.torch._compat import EXTRA_STATE
 from asyncrdzv.torch._state.comparison import Container, entries
 from asyncrdzv.torch._state.details import Values, is_loader, parts_of, renormed_weights
+from asyncrdzv.torch._state.sharded import Stub
 from asyncrdzv.torch._tensors.packing import Packed, has_plain_memory
 from asyncrdzv.torch._tensors.tree import Path, is_tensor
 
@@ -39,7 +40,9 @@ class Roles:
                 self._by_path[path] = by_address[address]
             if address and (address, leaf.nbytes) in numbers:
                 self._blocks[path] = numbers[address, leaf.nbytes]
-            elif path[0] in self._large and self.of(path) and not isinstance(leaf, Container):
+            elif isinstance(leaf, Container) or Stub.at(leaf):  # They are part of the form.
+                continue
+            elif path[0] in self._large and self.of(path):
                 self._rest.add(path[:2])
         in_order = ((path, self.of(path)) for path in sorted(self._blocks, key=str))
         self._compared = [(p[0], role, self._blocks[p]) for p, role in in_order if role]

@@ -73,6 +73,15 @@ def sharding_of(tensors: Mapping[str, Any]) -> tuple[Sharding, list[Cell]]:
     return Sharding(kinds, cuts), cells
 
 
+def shallow_state(module: torch.nn.Module) -> dict[str, Any]:
+    """Its `state_dict()`, but with its sharded tensors themselves, which are slow to detach."""
+    state = module.state_dict(keep_vars=True)
+    for key, leaf in state.items():
+        if isinstance(leaf, torch.Tensor) and not is_dtensor(leaf):
+            state[key] = leaf.detach()
+    return state
+
+
 def take_out_shards(name: str, tree: Any) -> tuple[Any, dict[str, Any]]:
     """`tree` with a stub for each sharded tensor, and those tensors by their stubs' keys."""
     tensors, checked = {}, set()
@@ -80,7 +89,6 @@ def take_out_shards(name: str, tree: Any) -> tuple[Any, dict[str, Any]]:
     def take_out(path: Path, leaf: Any) -> Any:
         if not is_dtensor(leaf):
             return leaf
-        _check_shard(path, leaf)
         if (kind := (id(leaf.device_mesh), leaf.placements)) not in checked:
             _check_placements(path, leaf)
             checked.add(kind)
@@ -89,6 +97,21 @@ def take_out_shards(name: str, tree: Any) -> tuple[Any, dict[str, Any]]:
         return stub.dump()
 
     return map_with_paths(tree, take_out, (name,)), tensors
+
+
+@torch.no_grad()
+def local_shards(tensors: Mapping[str, Any]) -> list[torch.Tensor]:
+    """This rank's memory of each sharded tensor, unless it is more than a view of one tensor."""
+    shards = [*map(local_of, tensors.values())]
+    for key, local in zip(tensors, shards, strict=True):
+        inner = inner_tensors(local).values() if is_subclass(local) else ()
+        if [(each.shape, each.dtype) for each in inner] not in ([], [(local.shape, local.dtype)]):
+            raise ConfigError(
+                f"state.{key} is sharded, and its shards are of the subclass "
+                f"{type(local).__name__}, which asyncrdzv cannot reshard; use plain tensors there, "
+                "as torch.optim.AdamW does, or do not shard the model"
+            )
+    return shards
 
 
 def has_stubs(tree: Any) -> bool:
@@ -115,17 +138,6 @@ def check_optimizer(name: str, optimizer: Optimizer) -> None:
                     f"state.{name}, a {type(optimizer).__name__}, shards its {path[0]} unlike the "
                     "parameter, which asyncrdzv cannot reshard; use an optimizer such as AdamW"
                 )
-
-
-def _check_shard(path: Path, tensor: Any) -> None:
-    if is_subclass(local := local_of(tensor)):
-        forms = [(each.shape, each.dtype) for each in inner_tensors(local).values()]
-        if forms not in ([], [(local.shape, local.dtype)]):  # It is more than a view of one tensor.
-            raise ConfigError(
-                f"state.{'.'.join(map(str, path))} is sharded, and its shards are of the subclass "
-                f"{type(local).__name__}, which asyncrdzv cannot reshard; use plain tensors there, "
-                "as torch.optim.AdamW does, or do not shard the model"
-            )
 
 
 def _check_placements(path: Path, tensor: Any) -> None:

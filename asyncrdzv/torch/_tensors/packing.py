@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from attrs import evolve, frozen
 
-from asyncrdzv.torch._tensors.subclasses import CLASS, flatten, is_subclass, unflatten
+from asyncrdzv.torch._tensors.subclasses import CLASS, flatten, unflatten
 from asyncrdzv.torch._tensors.tree import (
     Path,
     dumps,
@@ -43,6 +43,15 @@ class View(NamedTuple):
         start = (block.storage_offset() + self.offset) // self.dtype.itemsize
         tensor = torch.empty(0, dtype=self.dtype, device=block.device)
         return tensor.set_(block.untyped_storage(), start, self.shape, self.stride)
+
+
+class _Run(NamedTuple):
+    """The addresses of a block and of its storage, and the index of a tensor in it."""
+
+    start: int
+    end: int
+    storage: int
+    first: int
 
 
 @frozen(eq=False)
@@ -118,42 +127,58 @@ def pack(tree: Any, source: Packed | None = None, ready: Iterable[torch.Tensor] 
     """
     tensors: list[torch.Tensor] = []
     outline = map_leaves(tree, functools.partial(_take_out, tensors))
-    views: dict[int, View] = {}
-    blocks: list[torch.Tensor] = []
+    views, runs = _arrange(tuple(map(_facts, tensors)))
     by_memory = {(block.data_ptr(), block.nbytes): block for block in ready}
-    for start, end, members in _overlapping(tensors):
-        if len(members) > 1:
-            # From the storage's start, which in a mapped file can be at any address.
-            offset = start - tensors[members[0]].untyped_storage().data_ptr()
-            start -= offset % max(tensors[index].itemsize for index in members)
-        for index in members:
-            tensor = tensors[index]
-            views[index] = View(
-                len(blocks),
-                tensor.data_ptr() - start,
-                tuple(tensor.shape),
-                tensor.stride(),
-                tensor.dtype,
-                type(tensor) is torch.nn.Parameter,
-                tensor.requires_grad and tensor.is_leaf,
-            )
-        block = by_memory.get((start, end - start))
-        blocks.append(_bytes_at(tensors[members[0]], start, end) if block is None else block)
-    in_order = [views[index] for index in range(len(tensors))]
     known = zip(source.blocks, source.layout.devices, strict=True) if source else ()
     homes = {block.untyped_storage().data_ptr(): device for block, device in known}
-    devices = [homes.get(each.untyped_storage().data_ptr(), each.device.type) for each in blocks]
-    return Packed(Layout(outline, in_order, [block.numel() for block in blocks], devices), blocks)
+    blocks, devices = [], []
+    for start, end, storage, first in runs:
+        tensor, block = tensors[first], by_memory.get((start, end - start))
+        blocks.append(_bytes_at(tensor, start, end) if block is None else block)
+        devices.append(homes.get(storage) or ("cpu" if tensor.is_cpu else tensor.device.type))
+    return Packed(Layout(outline, views, [run.end - run.start for run in runs], devices), blocks)
 
 
 def _take_out(tensors: list[torch.Tensor], leaf: Any) -> Any:
     """No closure: one that calls itself is a cycle, which would keep the tensors alive."""
-    if is_subclass(leaf):
+    if not isinstance(leaf, torch.Tensor):
+        return _own_copy(leaf)
+    if not is_tensor(leaf):
         return map_leaves(flatten(leaf), functools.partial(_take_out, tensors))
-    if not (is_tensor(leaf) and has_plain_memory(leaf)):
+    if not has_plain_memory(leaf):
         return _own_copy(leaf)
     tensors.append(leaf)
     return f"{_HOLE}{len(tensors) - 1}"
+
+
+def _facts(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Its device, its storage's address, its own, its span, and the last fields of its `View`."""
+    start = tensor.data_ptr()
+    return (
+        tensor.get_device(),
+        start - tensor.storage_offset() * tensor.itemsize,
+        start,
+        span(tensor),
+        tuple(tensor.shape),
+        tensor.stride(),
+        tensor.dtype,
+        type(tensor) is torch.nn.Parameter,
+        tensor.requires_grad and tensor.is_leaf,
+    )
+
+
+@functools.lru_cache(2)  # One commit's tensors mostly lie where the last one's did.
+def _arrange(facts: Sequence[tuple[Any, ...]]) -> tuple[list[View], list[_Run]]:
+    """Each tensor's view, and the memory of each block."""
+    views, runs = dict[int, View](), list[_Run]()
+    for start, end, members in _overlapping(facts):
+        storage = facts[members[0]][1]
+        found = {i: View(len(runs), facts[i][2] - start, *facts[i][4:]) for i in members}
+        # From the storage's start, which in a mapped file can be at any address.
+        lead = (start - storage) % max(view.dtype.itemsize for view in found.values())
+        views |= {i: v._replace(offset=v.offset + lead) if lead else v for i, v in found.items()}
+        runs.append(_Run(start - lead, end, storage, members[0]))
+    return [views[index] for index in range(len(facts))], runs
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
@@ -194,16 +219,12 @@ def _bytes_at(tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
     return block.set_(storage, start - storage.data_ptr(), (end - start,))  # type: ignore[call-overload, no-any-return]
 
 
-def _overlapping(tensors: list[torch.Tensor]) -> list[tuple[int, int, list[int]]]:
+def _overlapping(facts: Sequence[tuple[Any, ...]]) -> list[tuple[int, int, list[int]]]:
     """Runs of memory with the tensors in each, in the order in which the tree first has them."""
-    places = [
-        (tensor.get_device(), tensor.untyped_storage().data_ptr(), tensor.data_ptr(), index)
-        for index, tensor in enumerate(tensors)
-    ]
     runs: list[tuple[int, int, list[int]]] = []
     last = None
-    for device, storage, start, index in sorted(places):
-        end = start + span(tensors[index])
+    for device, storage, start, size, index in sorted((*f[:4], i) for i, f in enumerate(facts)):
+        end = start + size
         if (device, storage) == last and start < runs[-1][1]:
             runs[-1][2].append(index)
             runs[-1] = runs[-1][0], max(end, runs[-1][1]), runs[-1][2]

@@ -1,6 +1,6 @@
 """State as a tree of containers, with tensors and plain values for leaves."""
 
-import copy
+import contextlib
 import io
 import sys
 from collections import Counter, OrderedDict
@@ -33,15 +33,14 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     """
     kind = type(tree)
     if kind in _DICTS:
-        result = copy.copy(tree)  # Keeps the `_metadata` of a module's state_dict.
-        result.clear()
+        result = _empty_like(tree)
         for key, value in tree.items():
             plain_key = key if type(key) is str else map_leaves(key, lambda leaf: leaf)
             result[plain_key] = map_leaves(value, change)
         return result
     if kind in (list, tuple, set):
         return kind([map_leaves(item, change) for item in tree])
-    return change(plain(tree))
+    return change(tree if kind in _SIMPLE or kind in _TENSORS else plain(tree))
 
 
 def plain(leaf: Any) -> Any:
@@ -56,7 +55,7 @@ def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 def map_with_paths(tree: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
     """A copy of `tree` with what `leaves` gives passed through `change`."""
     if type(tree) in _DICTS:
-        result = copy.copy(tree)
+        result = _empty_like(tree)
         for key, value in tree.items():
             result[key] = map_with_paths(value, change, (*path, key))
         return result
@@ -87,10 +86,10 @@ def is_dtensor(leaf: object) -> bool:
 
 
 def local_of(tensor: Any) -> torch.Tensor:
-    """This rank's own memory of a tensor, sharded or not."""
+    """This rank's own memory of a tensor, sharded or not. It is quicker under `no_grad`."""
     local: torch.Tensor = tensor
     if is_dtensor(tensor):
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
             local = tensor.to_local()
     return local.detach() if is_tensor(local) else local
 
@@ -133,6 +132,14 @@ def loads(data: bytes | bytearray) -> Any:
         return storage.cuda() if on_gpu else storage
 
     return torch.load(io.BytesIO(data), weights_only=True, map_location=place)
+
+
+def _empty_like(mapping: Any) -> Any:
+    """With its attributes, such as the `_metadata` of a module's state_dict."""
+    empty = type(mapping)()
+    if type(mapping) is not dict:
+        vars(empty).update(vars(mapping))
+    return empty
 
 
 def _is_numpy_scalar(leaf: object) -> bool:

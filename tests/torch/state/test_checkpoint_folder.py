@@ -22,7 +22,6 @@ from asyncrdzv.torch import ElasticState
 from asyncrdzv.torch._checkpoint import chunks
 from asyncrdzv.torch._checkpoint import format as checkpoint_format
 from asyncrdzv.torch._checkpoint.folder import CheckpointFolder
-from asyncrdzv.torch._snapshot.live_weights import MutationGuard
 from asyncrdzv.torch._snapshot.store import Pin
 from tests.torch.nodes import die, starter
 from tests.torch.state.stores import store_of
@@ -38,8 +37,8 @@ def save(path, commits, run_id="job", folder=None):
 
 
 def write(folder, state, commits):
-    commit, guard = CommitId(commits, 1), MutationGuard({})
-    folder.save(Pin(store_of(state).snapshot.packed, commit, None, [], guard, None))
+    packed = store_of(state).snapshot.packed
+    folder.save(Pin(packed, CommitId(commits, 1), None, [], lambda: None, None))
 
 
 def load(folder):

@@ -104,6 +104,17 @@ def test_so_does_a_crash(job, caplog):
     assert "state.model.base is frozen, and has changed" in caplog.text
 
 
+def test_a_checkpoint_that_was_reading_the_stale_copy_is_then_given_up(job):
+    pin = job.store.pin()
+    hide_a_change(job)
+    commit(job.store)
+    pin.check()
+    job.end()
+    with pytest.raises(ValueError, match="changed while they were being written"):
+        pin.check()
+    job.store.pin().check()
+
+
 def test_a_change_in_the_step_that_was_cut_short_is_rolled_back(job):
     CHANGES["through data"](job.model)
     job.end()
