@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import gc
+import inspect
 import os
 import signal
 import sys
@@ -34,6 +35,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if (quick := item.get_closest_marker("slow_except")) and item.callspec.id not in quick.args:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Fail a coroutine that hangs where it waits, before the timeout ends the whole worker."""
+    test, config = pyfuncitem.obj, pyfuncitem.config
+
+    async def limited(**fixtures):
+        async with asyncio.timeout(0.9 * float(config.option.timeout or config.getini("timeout"))):
+            await test(**fixtures)
+
+    if inspect.iscoroutinefunction(test):
+        pyfuncitem.obj = limited
+    return (yield)
 
 
 def pytest_collection_finish():

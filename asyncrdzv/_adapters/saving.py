@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -33,6 +33,7 @@ from asyncrdzv.torch._loop.state import note_own_checkpoint
 
 __all__ = ["NotSavedError", "Saves", "looks_like_a_url", "shadowed"]
 
+T = TypeVar("T")
 log = logging.getLogger("asyncrdzv")
 
 #: `torch.save` and safetensors report a failed write with errors of their own.
@@ -104,27 +105,32 @@ class Saves:
             raise
 
     def run(self, write: Callable[[], object] | None, folder: str = "") -> None:
-        """Wait for `write` while the files under `folder` grow, however long that takes."""
+        """`wait_for` on all ranks, which stay in touch however long it takes."""
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-        calls, folder = self._storage(self._root).calls, folder or self._root
 
-        def work(tick: Tick) -> Exception | None:
-            done = threading.Event()
-            in_background(lambda: _watch(folder, tick, done, self._pulse_seconds))
-            try:
-                with torch.cuda.device(device):
-                    if write:
-                        write()
-            except Exception as error:
-                return error
-            finally:
-                done.set()
-            return None
+        def on_the_device() -> None:
+            with torch.cuda.device(device):
+                if write:
+                    write()
 
-        writing = in_background(lambda: calls.run(work, OSError) if write else None)
+        writing = in_background(lambda: self.wait_for(on_the_device, folder) if write else None)
         while any(gather(not futures.wait([writing], self._pulse_seconds).done)):
             pass
-        self.share(writing.exception() or writing.result())
+        self.share(writing.exception())
+
+    def wait_for(self, call: Callable[[], T], folder: str = "") -> T:
+        """Make a call in a thread, and give it up if it makes no progress under `folder`."""
+        storage = self._storage(folder or self._root)
+
+        def work(tick: Tick) -> T:
+            done = threading.Event()
+            in_background(lambda: self._watch(storage, tick, done))
+            try:
+                return call()
+            finally:
+                done.set()
+
+        return self._storage(self._root).calls.run(work, lambda error: error)
 
     def share(self, error: BaseException | None) -> None:
         """Tell the other ranks how this one's write has ended. A bug is raised as it is."""
@@ -143,6 +149,17 @@ class Saves:
             self._storages[folder] = open_storage(folder, self._patience)
         return self._storages[folder]
 
+    def _watch(self, storage: Storage, tick: Tick, done: threading.Event) -> None:
+        """Progress is files that grow. An upload shows none, so there it is that others succeed."""
+        seen, is_url = None, storage.location.is_url
+        while not done.wait(self._patience / 4 if is_url else self._pulse_seconds):
+            with contextlib.suppress(OSError):
+                if is_url:
+                    storage.prepare(again=True)
+                elif seen == (seen := _sizes(storage.location.text)):
+                    continue
+                tick()
+
     def _remove_leftovers(self) -> None:
         for path, remove in list(self._leftovers.items()):
             with contextlib.suppress(FileNotFoundError):
@@ -151,8 +168,6 @@ class Saves:
 
 
 def is_storage_fault(error: BaseException) -> bool:
-    if failures := getattr(error, "failures", None):  # Those of `torch.distributed.checkpoint`
-        return all(is_storage_fault(each) for each, _ in failures.values())
     if isinstance(error, OSError):
         return error.errno != errno.EISDIR
     return type(error).__module__.endswith("botocore.exceptions") or bool(
@@ -161,25 +176,18 @@ def is_storage_fault(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def shadowed(owner: object, **methods: Callable[..., Any]) -> Iterator[None]:
-    """A block in which one object has other methods than its class."""
-    earlier = {name: vars(owner)[name] for name in methods if name in vars(owner)}
-    vars(owner).update(methods)
+def shadowed(owner: object, **functions: Callable[..., Any]) -> Iterator[None]:
+    """A block in which an object, a class or a module has other functions."""
+    earlier = {name: vars(owner)[name] for name in functions if name in vars(owner)}
+    for name, function in functions.items():
+        setattr(owner, name, function)
     try:
         yield
     finally:
-        for name in methods:
-            vars(owner).pop(name, None)
-        vars(owner).update(earlier)
+        for name in functions:
+            setattr(owner, name, earlier[name]) if name in earlier else delattr(owner, name)
 
 
-def _watch(folder: str, tick: Tick, done: threading.Event, seconds: float) -> None:
-    """An upload shows nothing until it ends, so there the driver's own timeouts must serve."""
-    seen = None
-    while not done.wait(seconds):
-        with contextlib.suppress(FileNotFoundError):
-            found = (os.lstat(path) for path in Path(folder).rglob("*"))
-            now = [(each.st_size, each.st_blocks, each.st_mtime_ns) for each in found]
-            if now != seen or "://" in folder:
-                seen = now
-                tick()
+def _sizes(folder: str) -> list[tuple[int, int, int]]:
+    found = (os.lstat(path) for path in Path(folder).rglob("*"))
+    return [(each.st_size, each.st_blocks, each.st_mtime_ns) for each in found]

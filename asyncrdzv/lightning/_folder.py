@@ -1,5 +1,6 @@
 """The last snapshots on disk, in `default_root_dir/elastic`."""
 
+import functools
 import logging
 import zipfile
 from collections.abc import Callable
@@ -62,7 +63,8 @@ class Folder:
             if isinstance(strategy, ModelParallelStrategy):
                 with _sharding.saving_shards(strategy):
                     snapshot = _snapshots.take(trainer, checksums)
-                    write_shards(saves, lambda: strategy.save_checkpoint(snapshot, partial))
+                    save = functools.partial(strategy.save_checkpoint, snapshot, partial)
+                    write_shards(saves, strategy, save, self._path)
             else:
                 snapshot = _snapshots.take(trainer, checksums)
                 on_rank_0(write)

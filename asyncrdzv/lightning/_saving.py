@@ -9,19 +9,20 @@ from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
-from torch.distributed.checkpoint import CheckpointException
 
+from asyncrdzv._adapters.deferring import Deferral
 from asyncrdzv._adapters.saving import NotSavedError, Saves, shadowed
 
 
-def write_shards(saves: Saves, write: Callable[[], None]) -> None:
-    """torch tells all ranks if a shard fails. What rank 0 then writes alone comes after that."""
-    failure: BaseException | None = None
-    try:
-        write()
-    except (CheckpointException, OSError, RuntimeError) as error:
-        failure = error
-    saves.share(failure)
+def write_shards(
+    saves: Saves, strategy: ModelParallelStrategy, write: Callable[[], None], folder: str
+) -> None:
+    """Unless the checkpoint is to be sharded, the strategy has its plugin write it on rank 0."""
+    if type(strategy).save_checkpoint is not ModelParallelStrategy.save_checkpoint:
+        return write()
+    with Deferral(saves, folder) as deferral:
+        deferral.defer(strategy.checkpoint_io, "save_checkpoint")
+        return write()
 
 
 @contextlib.contextmanager
@@ -77,7 +78,7 @@ def _write(
     remove = functools.partial(files.rm, path, recursive=True) if is_new else None
     with saves.removing_on_failure(path, remove):
         if isinstance(strategy, ModelParallelStrategy):
-            write_shards(saves, write)
+            write_shards(saves, strategy, write, folder)
         elif type(strategy).save_checkpoint is Strategy.save_checkpoint:
             saves.run(write, folder)
         else:

@@ -16,6 +16,7 @@ PRIVATE_NAMES = {
         "_get_train_sampler",
         "_load_best_model",
         "_load_from_checkpoint",
+        "_save",
         "_save_checkpoint",
         "_save_optimizer_and_scheduler",
         "_save_rng_state",

@@ -19,7 +19,7 @@ from asyncrdzv._adapters.checksums import (
     checksums,
     compare_replicas,
 )
-from asyncrdzv._adapters.ranks import gather
+from asyncrdzv._adapters.deferring import Deferral
 from asyncrdzv._adapters.saving import Saves
 from asyncrdzv.transformers import _state_file
 from asyncrdzv.transformers._trl import Metrics
@@ -71,7 +71,6 @@ class KeptState:
                 yield
         finally:
             self._live = None
-        gather(None)  # No rank may read the checkpoint before all have written.
 
     def complete(self, folder: Path, saves: Saves) -> None:
         """Add what `Trainer`'s files lack."""
@@ -81,7 +80,11 @@ class KeptState:
         paths = _state_file.changed_paths(self._modules, self._initial, live, sharded)
         entries = {"extra": extra_state.dump(self._extra), **self.describe_modes()}
         write = functools.partial(self._write, folder, live, paths, entries)
-        write() if sharded else saves.run(write, str(folder))
+        if sharded:
+            with Deferral(saves, folder):
+                write()
+        else:
+            saves.run(write, str(folder))
 
     def _write(
         self, folder: Path, live: Checksums, paths: set[str], entries: Mapping[str, Any]

@@ -284,7 +284,7 @@ class ElasticTrainer(Trainer):
                 inherited()
 
         with state.busy() if state else contextlib.nullcontext():
-            if self._saver.save(folder, self._saved_folder, write):
+            if self._saver.save(folder, write):
                 self._saved_step, self._saved_folder = step, str(folder)
             else:
                 self._saver.skip_on_save()

@@ -3,13 +3,14 @@
 import logging
 import os
 import resource
-import shutil
 import sys
 import threading
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch.distributed as dist
+from fsspec.implementations.local import LocalFileSystem
 
 from asyncrdzv import BlockingRendezvous, ConfigError, Job
 from asyncrdzv._adapters.saving import Saves
@@ -27,22 +28,22 @@ def llama(*where, **elastic):
 SETUPS = {
     "hugging_face": llama,
     "hugging_face_fsdp": hf.fsdp,
+    "hugging_face_shards": hf.fsdp_in_shards,
     "lightning": lightning_setups.fit,
     "lightning_fsdp": lightning_setups.fsdp,
+    "lightning_whole": lightning_setups.fsdp_with_whole_checkpoints,
 }
 
 
 def full(folder):
     """Files may have only a few bytes. Returns the function that ends that."""
-    limits, usage = resource.getrlimit(resource.RLIMIT_FSIZE), shutil.disk_usage
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
-    shutil.disk_usage = lambda path: usage(path)._replace(free=200)
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    def end():
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        shutil.disk_usage = usage
 
-    return end
+def full_on_one(folder):
+    return full(folder) if dist.get_rank() else lambda: None
 
 
 def hung(folder, names=("",)):
@@ -54,7 +55,7 @@ def hung(folder, names=("",)):
 
     def end():
         back.set()
-        eventually(lambda: all(each.name != "asyncrdzv-storage" for each in threading.enumerate()))
+        _until_no_call_is_stuck()
 
     back = threading.Event()
     sys.addaudithook(audit)
@@ -63,6 +64,31 @@ def hung(folder, names=("",)):
 
 def hung_in_a_write(folder):
     return hung(folder, ("config.json", ".ckpt"))
+
+
+def hung_in_a_shard(folder):
+    return hung(folder, ["__1_0.distcp"])
+
+
+def hung_at_the_end(folder):
+    return hung(folder, ["trainer_state.json", ".metadata"])
+
+
+def hung_in_a_look(folder):
+    """On rank 1, which raises no audit event."""
+    back, stat = threading.Event(), os.stat
+
+    def waiting(path, *args, **kwargs):
+        if str(path).startswith(folder) and ".ckpt" in str(path):
+            back.wait()
+        return stat(path, *args, **kwargs)
+
+    os.stat = waiting if dist.get_rank() else stat
+    return lambda: (back.set(), _until_no_call_is_stuck())
+
+
+def _until_no_call_is_stuck():
+    eventually(lambda: all(each.name != "asyncrdzv-storage" for each in threading.enumerate()))
 
 
 def whole_steps(folder):
@@ -90,10 +116,8 @@ def check(name, fault, folder, url):
             eventually(lambda: overdue() == [step == 7])
 
     def rank(*_):
-        logging.getLogger("asyncrdzv").propagate, warnings = False, warnings_logged()
-        if fault != "full":  # A short timeout would also end the collectives of a busy machine.
-            real = Saves.__init__
-            Saves.__init__ = lambda self, root, _, state: real(self, root, 4, state)
+        logging.getLogger("asyncrdzv").propagate = False
+        warnings = warnings_logged() if "full" in fault else _impatient()
         options = {"rendezvous": BlockingRendezvous(url, run_id="job", min_nodes=2)} if url else {}
         result = setup(folder, at_step, **options)
         assert any("step 6 was not saved" in each for each in warnings), warnings
@@ -103,6 +127,56 @@ def check(name, fault, folder, url):
     stages.same(results[0]["weights"], stages.undisturbed(setup, f"{folder}/..")["weights"])
     assert whole_steps(folder) == (["09", "12"] if "lightning" in name else ["12"])
     assert [each.name[-12:] for each in Path(folder).glob("last/*")] in ([], ["step=12.ckpt"])
+
+
+class Uploads(LocalFileSystem):
+    """A store under `uploads://`, whose checkpoints take long to write, or for ever."""
+
+    protocol = "uploads"
+    slow, down = threading.Event(), threading.Event()
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("uploads://"))
+
+    def _open(self, path, mode="rb", **options):
+        eventually(lambda: not self.down.is_set() or "w" not in mode)
+        if "w" in mode and ".ckpt" in path and self.slow.is_set():
+            probes = self.probes
+            if self.breaks:
+                self.down.set()
+            eventually(lambda: Uploads.probes > probes + 6 or not self.slow.is_set())
+        Uploads.probes += "w" in mode and ".probe" in path
+        return super()._open(path, mode, **options)
+
+
+def an_upload_is_given_up_only_if_the_store_hangs(folder, breaks):
+    """Six probes last longer than the patience."""
+    fsspec.register_implementation("uploads", Uploads)
+    Uploads.breaks, Uploads.probes = breaks, 0
+
+    def at_step(step):
+        if step == 5:
+            Uploads.slow.set()
+        if step == 6:
+            Uploads.slow.clear()
+            Uploads.down.clear()
+            _until_no_call_is_stuck()
+
+    def rank():
+        warnings = _impatient()
+        lightning_setups.fit(f"uploads://{folder}", at_step)
+        assert any("step 6 was not saved" in each for each in warnings) == breaks, warnings
+
+    stages.on_ranks(1, rank)
+    assert whole_steps(folder) == ["09", "12"], whole_steps(folder)
+
+
+def _impatient():
+    """A short timeout would also end the collectives of a busy machine. Returns the warnings."""
+    real = Saves.__init__
+    Saves.__init__ = lambda self, root, _, state: real(self, root, 4, state)
+    return warnings_logged()
 
 
 def no_url_becomes_a_folder(folder):

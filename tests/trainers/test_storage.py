@@ -2,7 +2,7 @@
 
 import pytest
 
-QUICK = [("hugging_face", "full", True)]
+QUICK = [("hugging_face", "full", True), ("lightning_fsdp", "hung_in_a_shard", False)]
 CASES = [
     *QUICK,
     ("lightning", "full", True),
@@ -11,8 +11,13 @@ CASES = [
     *(
         (name, fault, False)
         for name in ("hugging_face_fsdp", "lightning_fsdp")
-        for fault in ("full", "hung")
+        for fault in ("full", "hung", "hung_in_a_write", "hung_at_the_end")
     ),
+    ("hugging_face", "hung_at_the_end", False),
+    ("hugging_face_shards", "full_on_one", False),
+    ("hugging_face_shards", "hung_in_a_shard", False),
+    ("lightning_fsdp", "hung_in_a_look", False),
+    ("lightning_whole", "hung_in_a_write", False),
 ]
 
 
@@ -24,6 +29,14 @@ def test_training_goes_on_and_checkpoints_come_again(new_job, name, fault, in_pr
     job = new_job(None)
     arguments = name, fault, str(job.folder), job.url if in_process else None
     job.check(f"from tests.trainers import storage; storage.check(*{arguments})")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("breaks", [False, True])
+def test_an_upload_is_given_up_only_if_the_store_hangs(new_job, breaks):
+    job = new_job(None)
+    call = f"an_upload_is_given_up_only_if_the_store_hangs('{job.folder}/output', {breaks})"
+    job.check(f"from tests.trainers import storage; storage.{call}")
 
 
 def test_no_url_becomes_a_folder(new_job):

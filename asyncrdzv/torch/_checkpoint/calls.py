@@ -40,7 +40,7 @@ class Calls:
         self._stuck: set[threading.Thread] = set()
         self._pause, self._doubted = Deadline(0), False
 
-    def run(self, work: Callable[[Tick], T], explain: Callable[[Exception], OSError]) -> T:
+    def run(self, work: Callable[[Tick], T], explain: Callable[[Exception], Exception]) -> T:
         """Return what `work` does. Its error is replaced by what `explain` makes of it."""
         stuck = self._count_stuck()
         if stuck >= _MOST_STUCK or (stuck and not self._pause.passed):
@@ -49,7 +49,7 @@ class Calls:
         if stuck and self._doubted:
             patience = min(patience, _DOUBTED_SECONDS)
         results: list[T] = []
-        errors: list[OSError] = []
+        errors: list[Exception] = []
         idle, given_up = 0, False
 
         def tick() -> None:

@@ -245,6 +245,8 @@ class Remote(Storage):
     _root = ""
     #: In a bucket a folder is only a prefix, and a driver that is asked for one may make a bucket.
     _has_folders = False
+    #: The folders of probes that have failed, which the next one removes.
+    _probes: frozenset[str] = frozenset()
 
     def exists(self, name: str) -> bool:
         return self._run(lambda _: bool(self._files.exists(self._path(name))))
@@ -289,6 +291,7 @@ class Remote(Storage):
             self.write(f"{probe}/file", [b"probe"])
         except OSError as error:
             has_tried, self._has_folders = self._has_folders, False
+            self._probes |= {probe} if has_tried else set()
             if isinstance(error, OutageError) or has_tried or not self._run(has_top):
                 raise
             self._has_folders = True
@@ -298,7 +301,9 @@ class Remote(Storage):
                 raise OSError(errno.EIO, "it does not show a file that was written to it")
         finally:
             self.remove(f"{probe}/file")
-            self.remove_folder(probe)
+            for each in self._probes | {probe}:
+                self.remove_folder(each)
+            self._probes = frozenset()
         return None
 
     def _list(self, folder: str) -> dict[str, int]:
