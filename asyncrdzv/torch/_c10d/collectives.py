@@ -42,6 +42,7 @@ class Collectives:
         #: gloo's sends and receives must be told it, or they get only as long as it had to connect.
         self._timeout = timeout
         self._nccl = "nccl" in dist.get_backend_config()
+        self._is_gloo = self.has_gloo and not self._nccl
         self.device = "cuda" if self._nccl else "cpu"
 
     def vote(self, own: Vote) -> list[Vote]:
@@ -55,13 +56,12 @@ class Collectives:
         """Every rank's numbers, by rank, in one collective. Without any, it is a barrier."""
         self.check_sound()  # The peers would take this rank's row for a sign that all is well.
         own = torch.tensor([1, *numbers], dtype=torch.int64, device=self.device)
-        table = own.new_zeros(self.world_size, len(own))
-        if self.has_gloo and not self._nccl:  # gloo's all-reduce goes twice round a ring of ranks.
-            work = dist.all_to_all_single(table, own.repeat(self.world_size, 1), async_op=True)
+        if self._is_gloo:
+            table = self._tell_all(own)
         else:
+            table = own.new_zeros(self.world_size, len(own))
             table[self.rank] = own
-            work = dist.all_reduce(table, async_op=True)
-        self._wait(work)
+            self._wait(dist.all_reduce(table, async_op=True))
         rows = table.tolist()
         if any(row[0] != 1 for row in rows):
             raise StaleRoundError("the collectives were aborted; join again")
@@ -144,10 +144,19 @@ class Collectives:
 
     @hang_detector.scope("collective")
     def _all_gather(self, mine: torch.Tensor) -> list[torch.Tensor]:
+        if self._is_gloo:
+            return [*self._tell_all(mine)]
         mine = mine.to(self.device)
         rows = [torch.zeros_like(mine) for _ in range(self.world_size)]
         self._wait(dist.all_gather(rows, mine, async_op=True))
         self.confirm()
+        return rows
+
+    def _tell_all(self, mine: torch.Tensor) -> torch.Tensor:
+        """An all-gather in one hop. gloo's own goes round a ring of the ranks, and so is slower."""
+        copies = mine.repeat(self.world_size, 1)
+        rows = torch.zeros_like(copies)
+        self._wait(dist.all_to_all_single(rows, copies, async_op=True))
         return rows
 
     def _wait(self, work: Any) -> None:
