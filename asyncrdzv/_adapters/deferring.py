@@ -10,6 +10,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -33,11 +34,11 @@ class Deferral:
         self._failure: NotSavedError | None = None
 
     def __enter__(self) -> Self:
-        self.defer(os, "mkdir", lambda path, *_, **__: self._is_inside(path))
-        self.defer(torch, "save", lambda obj, f, *_, **__: self._is_inside(f))
+        self._replace(os, "mkdir", self._mkdir)
+        self._replace(os, "stat", self._stat)
+        self.defer(torch, "save", lambda obj, f, *_, **__: _is_inside(f, self._folder))
         self.defer(FileSystemWriter, "finish")
         self._replace(FileSystemWriter, "write_data", self._write_shards)
-        self._replace(os, "stat", self._stat)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -64,10 +65,8 @@ class Deferral:
         def write_all() -> None:
             if self._outage:
                 raise self._outage
-            os.makedirs(self._folder, exist_ok=True)
             while writes:
-                with contextlib.suppress(FileExistsError):  # Every rank makes the folders.
-                    writes.pop(0)()
+                writes.pop(0)()
 
         try:
             self._saves.run(write_all, self._folder)
@@ -93,17 +92,29 @@ class Deferral:
         self.flush()
         return results[0]
 
-    def _stat(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _mkdir(self, real: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
+        """The caller does not hear that the folder is there, or that its parent is not."""
+        if _is_inside(path, self._folder):
+            self._writes.append(functools.partial(os.makedirs, path, exist_ok=True))
+        else:
+            real(path, *args, **kwargs)
+
+    def _stat(self, real: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         """Storage that does not answer passes for empty, until the next `flush` tells all ranks."""
+        look = functools.partial(real, path, *args, **kwargs)
+        if not (_is_inside(path, self._folder) or _is_inside(self._folder, path)):
+            return look()
         try:
-            return self._saves.wait_for(functools.partial(real, *args, **kwargs))
+            return self._saves.wait_for(look)
         except (FileNotFoundError, NotADirectoryError):
             raise
         except OSError as error:
             self._outage = error
             raise FileNotFoundError(errno.ENOENT, error.strerror) from None
 
-    def _is_inside(self, path: object) -> bool:
-        if not isinstance(path, str | os.PathLike):
-            return False
-        return os.path.commonpath([self._folder, os.path.abspath(path)]) == self._folder
+
+def _is_inside(path: object, folder: object) -> bool:
+    """Either may be an open file."""
+    if not (isinstance(path, str | os.PathLike) and isinstance(folder, str | os.PathLike)):
+        return False
+    return Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder))

@@ -120,11 +120,10 @@ class Saves:
 
     def wait_for(self, call: Callable[[], T], folder: str = "") -> T:
         """Make a call in a thread, and give it up if it makes no progress under `folder`."""
-        storage = self._storage(folder or self._root)
 
         def work(tick: Tick) -> T:
             done = threading.Event()
-            in_background(lambda: self._watch(storage, tick, done))
+            in_background(lambda: self._watch(folder or self._root, tick, done))
             try:
                 return call()
             finally:
@@ -149,14 +148,14 @@ class Saves:
             self._storages[folder] = open_storage(folder, self._patience)
         return self._storages[folder]
 
-    def _watch(self, storage: Storage, tick: Tick, done: threading.Event) -> None:
+    def _watch(self, folder: str, tick: Tick, done: threading.Event) -> None:
         """Progress is files that grow. An upload shows none, so there it is that others succeed."""
-        seen, is_url = None, storage.location.is_url
+        seen, is_url = None, "://" in folder
         while not done.wait(self._patience / 4 if is_url else self._pulse_seconds):
             with contextlib.suppress(OSError):
                 if is_url:
-                    storage.prepare(again=True)
-                elif seen == (seen := _sizes(storage.location.text)):
+                    self._storage(folder).prepare(again=True)
+                elif seen == (seen := _sizes(folder)):
                     continue
                 tick()
 

@@ -180,10 +180,8 @@ class SnapshotStore:
         if plan.pass_over:
             found = leaves([_without_header(prepared.tree), prepared.shards])
             tensors = {str(n): x for n, (_, x) in enumerate(found) if torch.is_tensor(x)}
-            self._passed = (
-                prepared,
-                MutationGuard(tensors, counted=prepared.sharded, earlier=earlier),
-            )
+            guard = MutationGuard(tensors, counted=prepared.sharded, earlier=earlier)
+            self._passed = prepared, guard
         elif prepared.sharded:
             self._stage(prepared, plan, background)
         else:
