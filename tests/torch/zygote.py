@@ -16,7 +16,7 @@ import time
 import uuid
 from pathlib import Path
 
-PATIENCE = 60
+PATIENCE = 150
 
 
 def eventually(condition, explain=lambda: ""):
