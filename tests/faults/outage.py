@@ -4,6 +4,7 @@ import multiprocessing
 import time
 
 import torch
+import torch._dynamo  # Or DDP imports it in the round, which can cost so short a lease.
 import torch.distributed as dist
 
 from asyncrdzv import BlockingRendezvous, LocalEtcd

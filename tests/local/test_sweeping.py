@@ -38,6 +38,7 @@ def test_old_values_are_compacted_by_the_bytes_written_also_behind_a_password(mo
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # etcd writes each of 4.7 GB twice.
 def test_a_key_that_is_overwritten_without_end_takes_bounded_memory_and_disk():
     with LocalEtcd() as etcd, BlockingStore(etcd.url, prefix="rl") as store:
         for _ in range(300):  # Twice etcd's usual quota.
