@@ -129,7 +129,9 @@ class Attachments:
         if targets and checkpoint and writer:
             read_shards(checkpoint, targets_of(targets), self._group, self._context)
         elif targets and commit:
-            self._shards.fill(commit, targets, self._group)
+            parameters = details.named_parameters(objects).items()
+            frozen = [name for name, each in parameters if not each.requires_grad]
+            self._shards.fill(commit, targets, frozen, self._group)
         self._load(tree, saved, packed.layout, f"commit {self._registry.commits}")
         if commit and not (checkpoint or self._registry.pending):
             self._shards.replicate(commit, self._hosts, self._group)

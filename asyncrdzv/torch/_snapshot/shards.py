@@ -1,7 +1,7 @@
 """The shards that a rank holds: its own, and replicas of other ranks'."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -15,7 +15,13 @@ from asyncrdzv.errors import ConfigError
 from asyncrdzv.torch._c10d.collectives import Collectives, bytes_of, tensor_of
 from asyncrdzv.torch._checksum import checksum
 from asyncrdzv.torch._snapshot.pool import BufferPool
-from asyncrdzv.torch._snapshot.transfer import Peers, Send, transfer, transfer_checked
+from asyncrdzv.torch._snapshot.transfer import (
+    Peers,
+    Send,
+    leave_out_equal,
+    transfer,
+    transfer_checked,
+)
 from asyncrdzv.torch._state.sharded import dtype_name, dtype_named, sharding_of, targets_of
 
 
@@ -133,8 +139,17 @@ class ShardStore:
         shards, holders = self._survey(commit, group)
         copy_parts(shards, plans.plan_hand_on(holders, staying), group, BufferPool())
 
-    def fill(self, commit: CommitId, tensors: Mapping[str, Any], group: Collectives) -> None:
-        """Give each rank its regions of `tensors`, each straight from a rank that holds it."""
+    def fill(
+        self,
+        commit: CommitId,
+        tensors: Mapping[str, Any],
+        frozen: Iterable[str],
+        group: Collectives,
+    ) -> None:
+        """Give each rank its regions of `tensors`, each straight from a rank that holds it.
+
+        Those with `frozen` keys are not sent to a rank that has built the same.
+        """
         held, me, targets = self.sets[commit].held, group.rank, targets_of(tensors)
         new, cells = sharding_of(tensors)
         messages = group.gather([cells, {number: part.cells for number, part in held.items()}])
@@ -157,7 +172,7 @@ class ShardStore:
                 sends.append(
                     Send(source, (target,), piece if source == me else place, f"state.{key}")
                 )
-        transfer_checked(group, sends)
+        transfer_checked(group, leave_out_equal(group, sends, {f"state.{key}" for key in frozen}))
 
     def _survey(self, commit: CommitId, group: Collectives) -> tuple[ShardSet, plans.Holders]:
         shards = self.sets[commit]

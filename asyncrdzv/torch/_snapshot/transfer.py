@@ -1,7 +1,7 @@
 """Moving tensors between ranks. Whole snapshots, replicas and pieces of shards all go this way."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
 
 import torch
@@ -15,6 +15,7 @@ from asyncrdzv.torch._checksum import block_checksum
 _LARGE_BYTES = 2**18
 # About so much is under way on each route. It may need that much memory on the group's device.
 _BATCH_BYTES = 2**26
+_NO_SUM = -1
 
 #: Tensors that travel as one.
 _Message = list[torch.Tensor]
@@ -74,9 +75,7 @@ def transfer(peers: Peers, sends: Iterable[Send], *, over_gloo: bool = False) ->
 
 def transfer_checked(peers: Peers, sends: Sequence[Send]) -> None:
     """Move shards over gloo, with their checksums. A damaged one fails the round."""
-    me, routes = peers.rank, dict[tuple[int, tuple[int, ...]], list[Send]]()
-    for send in sends:
-        routes.setdefault(send[:2], []).append(send)
+    me, routes = peers.rank, _by_route(sends)
     sums = {
         route: torch.tensor([_checksum(m) if route[0] == me else 0 for m in its], device="cpu")
         for route, its in routes.items()
@@ -88,6 +87,42 @@ def transfer_checked(peers: Peers, sends: Sequence[Send]) -> None:
                 text = f"{send.name} was damaged on its way from rank {send.source}"
                 log.warning("%s, so the ranks go back to their last commit", text)
                 raise StaleRoundError(f"{text}; check both hosts' memory and network")
+
+
+def leave_out_equal(peers: Peers, sends: Sequence[Send], names: Container[str]) -> list[Send]:
+    """The sends that are needed. A target may have the bytes of those with these `names` already.
+
+    Each send has one target, and only that one's `names` count. Both ends must call this.
+    """
+    me, routes = peers.rank, _by_route(sends)
+    offers = {
+        route: torch.tensor(
+            [_checksum(m) if route[0] != me and m.name in names else _NO_SUM for m in its],
+            device="cpu",
+        )
+        for route, its in routes.items()
+    }
+    backwards = [Send(target, (source,), each) for (source, (target,)), each in offers.items()]
+    transfer(peers, backwards, over_gloo=True)
+    needed = {
+        route: torch.tensor(
+            [
+                route[0] != me or offer == _NO_SUM or offer != _checksum(send)
+                for send, offer in zip(its, offers[route].tolist(), strict=True)
+            ],
+            device="cpu",
+        )
+        for route, its in routes.items()
+    }
+    transfer(peers, [Send(*route, each) for route, each in needed.items()], over_gloo=True)
+    return [m for r, its in routes.items() for m in itertools.compress(its, needed[r].tolist())]
+
+
+def _by_route(sends: Iterable[Send]) -> dict[tuple[int, tuple[int, ...]], list[Send]]:
+    routes: dict[tuple[int, tuple[int, ...]], list[Send]] = {}
+    for send in sends:
+        routes.setdefault(send[:2], []).append(send)
+    return routes
 
 
 def _checksum(send: Send) -> int:

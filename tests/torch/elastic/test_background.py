@@ -21,6 +21,7 @@ from asyncrdzv._training import commit as plans
 from asyncrdzv.torch import ElasticState, run_elastic
 from asyncrdzv.torch._c10d.collectives import Collectives
 from asyncrdzv.torch._snapshot.background import BackgroundGroup, BackgroundPeers
+from asyncrdzv.torch._snapshot.shards import ShardStore
 from tests.torch import failpoints
 from tests.torch.elastic.realistic import Training, assert_same
 from tests.torch.elastic.test_property import fail
@@ -181,6 +182,38 @@ def test_a_frozen_shard_is_sent_once_and_again_when_it_changes(start, url):
     sent, weights = survivor.recv()
     assert [each > 2**17 for each in sent] == [True, False, False, False, True, True]
     assert weights == [[7], [3]]
+
+
+def with_two_frozen_layers(pipe, url, *, is_late=False):
+    """The newcomer builds the second otherwise. Returns the bytes that `attach` has brought."""
+    received = []
+
+    def note(_, outgoing, incoming):
+        received.extend(len(wire) for _, wire in incoming)
+
+    def train(membership, state):
+        model = nn.Sequential(*(nn.Linear(1024, rows, bias=False) for rows in (512, 256, 128)))
+        for layer, value in zip(model, (1, 2 + is_late, 4), strict=True):
+            nn.init.constant_(layer.weight, value)
+        model[:2].requires_grad_(False)
+        mesh = init_device_mesh("cpu", (membership.world_size,))
+        state.attach(model=fully_shard(model, mesh=mesh))
+        while membership.world_size == 1:
+            state.commit()
+            if state.commits == 1:
+                pipe.send(None)
+        values = [each.full_tensor().unique().tolist() for each in model.parameters()]
+        return [size for size in received if size >= 2**18], values
+
+    failpoints.after("exchange", note)
+    ShardStore.replicate = lambda *_: None  # A replica is of all shards.
+    return run_elastic(job(url, 1, 2, last_call=0), train, ElasticState(), timeout=LONG)
+
+
+def test_a_newcomer_is_not_sent_the_frozen_shards_that_it_has_built_alike(start, url):
+    start(with_two_frozen_layers, url).recv()
+    received, values = start(with_two_frozen_layers, url, is_late=True).recv()
+    assert (received, values) == ([2**19, 2**18], [[1], [2], [4]])
 
 
 def with_a_tied_teacher(pipe, url):
