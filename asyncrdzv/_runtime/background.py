@@ -196,6 +196,11 @@ class Bridge:
             if self._calls:
                 await asyncio.wait(self._calls.values(), timeout=_EXIT_SECONDS)
             await self.tasks.wait(Deadline(_EXIT_SECONDS))
+        # gRPC's own tasks outlive their calls a little, and Python reports each that is left.
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others, timeout=_EXIT_SECONDS)
 
     def _begin(self, work: Work[T], outcome: concurrent.futures.Future[T]) -> None:
         task = Task(work, outcome)

@@ -62,6 +62,23 @@ asyncio.run(first())
     assert not os.path.exists(f"/proc/{int(result.stdout)}")
 
 
+def test_exit_ends_the_tasks_that_grpc_has_started_by_itself():
+    program = """
+import asyncio
+from asyncrdzv._runtime import bridge
+async def linger():
+    try:
+        await asyncio.sleep(1000)
+    except asyncio.CancelledError:
+        print("ended")
+async def call():
+    asyncio.create_task(linger())
+bridge.block(call())
+"""
+    result = python("-c", program)
+    assert (result.stdout, result.stderr) == ("ended\n", "")
+
+
 def test_a_forked_child_is_told_to_spawn_and_harms_nothing(url):
     program = """
 if not os.fork():
