@@ -37,7 +37,7 @@ from asyncrdzv.transformers._gradients import Gradients
 from asyncrdzv.transformers._kept_state import KeptState
 from asyncrdzv.transformers._saving import Saver
 from asyncrdzv.transformers._steps import Steps
-from asyncrdzv.transformers._trl import Metrics
+from asyncrdzv.transformers._trl import Metrics, reshard_reference
 
 log = logging.getLogger("asyncrdzv")
 
@@ -105,7 +105,8 @@ class ElasticTrainer(Trainer):
         self._saved_folder: str | None = None
         self._saver = Saver(self, lambda: self._elastic_state)
         # Right after the default flow: before the user's callbacks, which see the restored state.
-        self.callback_handler.callbacks.insert(1, _Hooks(self._begin, lambda: len(self._loader)))
+        hooks = _Hooks(self._begin, lambda: reshard_reference(self), lambda: len(self._loader))
+        self.callback_handler.callbacks.insert(1, hooks)
 
     def train(
         self,
@@ -430,8 +431,13 @@ class ElasticTrainer(Trainer):
 class _Hooks(TrainerCallback):
     """What `ElasticTrainer` needs of the loop, and `Trainer` has no public method for."""
 
-    def __init__(self, begin: Callable[[], None], steps_per_epoch: Callable[[], int]) -> None:
-        self._begin, self._steps_per_epoch = begin, steps_per_epoch
+    def __init__(
+        self,
+        begin: Callable[[], None],
+        end_step: Callable[[], None],
+        steps_per_epoch: Callable[[], int],
+    ) -> None:
+        self._begin, self._end_step, self._steps_per_epoch = begin, end_step, steps_per_epoch
         self._save_is_put_off = False
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -441,6 +447,7 @@ class _Hooks(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        self._end_step()
         # To go on from a checkpoint of an epoch's last step skips the work at that epoch's end.
         if control.should_save and state.global_step % self._steps_per_epoch() == 0:
             self._save_is_put_off, control.should_save = True, False

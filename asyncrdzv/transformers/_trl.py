@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch.distributed.fsdp import FSDPModule
 from transformers import Trainer
 
 from asyncrdzv._adapters.ranks import gather
@@ -44,6 +45,18 @@ def batch_dependent_loss(trainer: Trainer) -> str | None:
         losses = _BATCH_DEPENDENT_DPO_LOSSES.intersection(trainer.args.loss_type)  # type: ignore[attr-defined]
         found |= {f"loss_type={loss!r}" for loss in losses}
     return min(found) if found and trainer.args.train_batch_size > 1 else None
+
+
+def reshard_reference(trainer: Trainer) -> None:
+    """Call it before `sync_ref_model` acts, which fails on weights that are gathered.
+
+    FSDP2 leaves some gathered until the backward pass, which a reference model never has.
+    """
+    reference = getattr(trainer, "ref_model", None)
+    if isinstance(reference, FSDPModule) and getattr(trainer.args, "sync_ref_model", False):
+        for module in reference.modules():  # type: ignore[attr-defined]
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
 
 class Metrics:
