@@ -52,7 +52,9 @@ def second(monkeypatch):
         Stream=lambda device: second, Event=Event, stream=on, current_stream=lambda device: own
     )
     monkeypatch.setattr(offload, "_GPU", "cpu")
-    monkeypatch.setattr(torch, "get_device_module", lambda device: gpu)
+    # A CUDA build of torch looks for its own GPUs in each step of an optimizer.
+    modules = {"cpu": gpu, "cuda": torch.cuda}
+    monkeypatch.setattr(torch, "get_device_module", lambda device: modules[device.type])
     return second
 
 
