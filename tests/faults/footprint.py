@@ -1,6 +1,7 @@
 """What a job holds, in etcd and in its process, after little work and after much."""
 
 import asyncio
+import ctypes
 import gc
 
 import psutil
@@ -11,6 +12,17 @@ from asyncrdzv._runtime import bridge
 from tests.support import Raw, form, join_all, start, waiting
 
 ADDERS = 10
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_int * 8), ("free", ctypes.c_int), ("after", ctypes.c_int))
+
+
+def bytes_in_use():
+    """Resident memory, less what glibc keeps for later, which takes many rounds to level off."""
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = MallocInfo
+    return psutil.Process().memory_info().rss - mallinfo().free
 
 
 async def measure(url):
@@ -28,7 +40,7 @@ async def measure(url):
         "tasks": tasks,
         "sockets": len(psutil.Process().net_connections()),
         "objects": len(gc.get_objects()),
-        "MB": round(psutil.Process().memory_info().rss / 1e6, 1),
+        "MB": round(bytes_in_use() / 1e6, 1),
     }
 
 
