@@ -48,12 +48,15 @@ def batch_dependent_loss(trainer: Trainer) -> str | None:
 
 
 def reshard_reference(trainer: Trainer) -> None:
-    """Call it before `sync_ref_model` acts, which fails on weights that are gathered.
+    """Call it at a step's end, before `sync_ref_model` acts, which fails on gathered weights.
 
     FSDP2 leaves some gathered until the backward pass, which a reference model never has.
     """
+    args: Any = trainer.args
     reference = getattr(trainer, "ref_model", None)
-    if isinstance(reference, FSDPModule) and getattr(trainer.args, "sync_ref_model", False):
+    if not (isinstance(reference, FSDPModule) and getattr(args, "sync_ref_model", False)):
+        return
+    if trainer.state.global_step % args.ref_model_sync_steps == 0:
         for module in reference.modules():  # type: ignore[attr-defined]
             if isinstance(module, FSDPModule):
                 module.reshard()
