@@ -28,11 +28,11 @@ def interrupt_the_next_call():
     """Ctrl-C, once that call has handed its work to the background loop."""
 
     def interrupt(work):
-        del bridge.submit
+        del bridge.block
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        return bridge.submit(work)
+        return bridge.block(work)
 
-    bridge.submit = interrupt
+    bridge.block = interrupt
 
 
 def changed():

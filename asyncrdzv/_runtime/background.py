@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import functools
 import os
+import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _EXIT_SECONDS = 2.0
+_SIGNAL_SECONDS = 1.0
 
 
 class ThreadSignal:
@@ -34,18 +36,23 @@ class ThreadSignal:
     def __init__(self, handler: Callable[[], None]) -> None:
         self._handler = handler
         self._sent = False
-        self._wake = threading.Event()
+        self._wakes = queue.SimpleQueue[None]()
 
     def send(self) -> None:
         """From any thread."""
         self._sent = True
-        self._wake.set()
+        self._wakes.put(None)
 
-    def handle_until(self, outcome: concurrent.futures.Future[Any]) -> None:
-        outcome.add_done_callback(lambda _: self._wake.set())
+    def wake_for(self, outcome: asyncio.Future[Any]) -> None:
+        if not outcome.cancelled():
+            outcome.exception()  # Or asyncio would log the error of a caller that is interrupted.
+        self._wakes.put(None)
+
+    def handle_until(self, outcome: asyncio.Future[Any]) -> None:
         while not outcome.done():
-            self._wake.wait()
-            self._wake.clear()
+            # A real signal that comes just before the thread sleeps is handled only when it wakes.
+            with contextlib.suppress(queue.Empty):
+                self._wakes.get(timeout=_SIGNAL_SECONDS)
             if self._sent:
                 self._sent = False
                 self._handler()
@@ -87,11 +94,8 @@ class Bridge:
 
     def submit(self, work: Work[T]) -> concurrent.futures.Future[T]:
         """Start `work`, from any thread. Cancelling the future cancels it."""
-        if self._unusable:
-            work.close()
-            raise RendezvousError(self._unusable)
         outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        (self._loop or self._start()).call_soon_threadsafe(self._begin, work, outcome)
+        self._loop_for(work).call_soon_threadsafe(self._begin_submitted, work, outcome)
         return outcome
 
     async def call(self, work: Work[T]) -> T:
@@ -103,16 +107,24 @@ class Bridge:
         return await interruptible(asyncio.wrap_future(self.submit(work)))
 
     def block(self, work: Work[T]) -> T:
-        """Block this thread until `work` ends. An interrupt cancels it."""
-        outcome = self.submit(work)
+        """Block this thread until `work` ends. An interrupt cancels it.
+
+        The future is asyncio's, which has no lock. An interrupt can leave the lock of a
+        `concurrent.futures.Future` held, and the loop would wait for that for ever.
+        """
+        loop, signal = self._loop_for(work), self._caller.signal or ThreadSignal(lambda: None)
+        outcome: asyncio.Future[T] = loop.create_future()
+        outcome.add_done_callback(signal.wake_for)
+        task = Task(work, outcome)
         try:
-            if self._caller.signal:
-                self._caller.signal.handle_until(outcome)
+            loop.call_soon_threadsafe(self._begin, task)
+            signal.handle_until(outcome)
+            if outcome.cancelled():
+                raise SystemExit  # Only a daemon thread still waits when the loop ends.
             return outcome.result()
-        except concurrent.futures.CancelledError:
-            raise SystemExit from None  # Only a daemon thread still waits when the loop ends.
         finally:
-            outcome.cancel()
+            if not outcome.done():
+                self._cancel(task)
             del outcome  # An error's traceback holds this frame, which must not hold the error.
 
     @contextlib.contextmanager
@@ -161,6 +173,12 @@ class Bridge:
                 "fork; start it with multiprocessing's 'spawn' method"
             )
 
+    def _loop_for(self, work: Work[Any]) -> asyncio.AbstractEventLoop:
+        if self._unusable:
+            work.close()
+            raise RendezvousError(self._unusable)
+        return self._loop or self._start()
+
     def _start(self) -> asyncio.AbstractEventLoop:
         with self._starting:
             if self._loop is None:
@@ -202,9 +220,12 @@ class Bridge:
                 task.cancel()
             await asyncio.wait(others, timeout=_EXIT_SECONDS)
 
-    def _begin(self, work: Work[T], outcome: concurrent.futures.Future[T]) -> None:
-        task = Task(work, outcome)
+    def _begin(self, task: Task) -> None:
         self._calls[task] = asyncio.create_task(self._run_call(task), name="asyncrdzv")
+
+    def _begin_submitted(self, work: Work[T], outcome: concurrent.futures.Future[T]) -> None:
+        task = Task(work, outcome)
+        self._begin(task)
         outcome.add_done_callback(functools.partial(self._pass_on_cancel, task))
 
     async def _run_call(self, task: Task) -> None:
@@ -212,7 +233,11 @@ class Bridge:
         del self._calls[task]
 
     def _pass_on_cancel(self, task: Task, outcome: concurrent.futures.Future[Any]) -> None:
-        if outcome.cancelled() and self._loop:
+        if outcome.cancelled():
+            self._cancel(task)
+
+    def _cancel(self, task: Task) -> None:
+        if self._loop:
             with contextlib.suppress(RuntimeError):  # The loop has closed, at exit.
                 self._loop.call_soon_threadsafe(task.cancel)
 
