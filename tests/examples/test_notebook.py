@@ -84,6 +84,17 @@ class Kernel:
     async def value(self, code):
         return (await self.run(code))["text/plain"]
 
+    async def interrupt(self, code, url):
+        """Run a cell that does not end, and interrupt it once it has begun."""
+        # The store outlives the cell, since Python drops an interrupt that lands in a finalizer.
+        await self.run(f"signs = BlockingStore({url!r}, prefix='signs')")
+        cell = asyncio.create_task(self.run(f"signs.set({code!r}, '')\n{code}", fails=True))
+        async with Store(url, prefix="signs") as signs:
+            await signs.wait([code])
+        await self.manager.interrupt_kernel()
+        assert await cell in ("KeyboardInterrupt", "CancelledError")
+        await self.run("signs.close()")
+
 
 @contextlib.asynccontextmanager
 async def new_kernel():
@@ -161,12 +172,7 @@ async def test_an_interrupt_spares_the_local_etcd_and_a_member(kernel, kind, wai
     url = (await kernel.value("etcd.url")).strip("'")
     await kernel.run(f"node = {kind}(etcd.url, run_id='a', min_nodes=1)")
     await kernel.run(f"membership = {wait}node.join()")
-    code = f"BlockingStore(etcd.url, prefix='cell').set('began', '')\n{wait}membership.changed()"
-    cell = asyncio.create_task(kernel.run(code, fails=True))
-    async with Store(url, prefix="cell") as store:
-        await store.wait(["began"])
-    await kernel.manager.interrupt_kernel()
-    await cell
+    await kernel.interrupt(f"{wait}membership.changed()", url)
     assert (
         await kernel.value(f"membership.state, {wait}membership.store.add('n', 1)")
         == "('current', 1)"
@@ -191,12 +197,9 @@ async def test_a_cells_workers_survive_an_interrupt_and_fail_with_its_source(ker
     pids = await kernel.value("run.pids")
     async with Store(url, prefix="cell") as store:
         await store.wait(["began"])
-        for code in "time.sleep(600)", "await run.wait()":
-            began = f"BlockingStore({url!r}, prefix='cell').set({code!r}, '')"
-            cell = asyncio.create_task(kernel.run(f"{began}\n{code}", fails=True))
-            await store.wait([code])
-            await kernel.manager.interrupt_kernel()
-            await cell
+        # An interrupt that comes just before a sleep is raised only at its end.
+        for code in "while True: time.sleep(0.1)", "await run.wait()":
+            await kernel.interrupt(code, url)
         assert await kernel.value("run.pids") == pids
         await store.set("go", "late")
     await kernel.run("try: await run.wait()\nexcept WorkerFailedError as error: text = str(error)")
