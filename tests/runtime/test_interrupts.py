@@ -59,13 +59,18 @@ from asyncrdzv._runtime import bridge
 async def answer():
     return 42
 
+def interrupt(*_):
+    global interrupts
+    interrupts += 1
+    raise KeyboardInterrupt
+
 bridge.block(answer())
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-moments = random.Random(0)
-for _ in range(3000):
+signal.signal(signal.SIGALRM, interrupt)
+moments, interrupts = random.Random(0), 0
+for so_far in range(3000):
     with contextlib.suppress(KeyboardInterrupt):
         signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, 4e-4))
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
+        while interrupts == so_far:
             bridge.block(answer())
 print(bridge.block(answer()))
 """
