@@ -140,6 +140,7 @@ class AsyncGroup:
     ) -> list[torch.Tensor]:
         def run(gloo: Any) -> list[torch.Tensor]:
             _check_all_agree(gloo, name, tensors)
+            self._check_open()  # A caller that has given up may be changing its tensors by now.
             return exchange(gloo)
 
         try:
@@ -178,11 +179,14 @@ class AsyncGroup:
             if not work.cancel():
                 work.exception()  # Or asyncio would log an error that lost the race.
 
-    def _check_usable(self) -> None:
+    def _check_open(self) -> None:
         if self._closed.done():
             raise StaleRoundError(
                 f"this group of {self._round} is closed; call join() for the next round"
             )
+
+    def _check_usable(self) -> None:
+        self._check_open()
         if self._broken.done():
             raise StaleRoundError(
                 f"{self._round} is broken: {self._broken.result()}; call join() for the next round"

@@ -91,7 +91,7 @@ async def test_mistakes_are_errors_on_every_rank_and_change_no_tensor(url):
         async_group(memberships[0], "mpi")
 
 
-async def test_a_cancelled_or_timed_out_call_closes_the_group_and_writes_nothing(url):
+async def test_a_cancelled_or_timed_out_call_closes_the_group_and_writes_nothing(url, monkeypatch):
     _, memberships = await form(url, "ab")
     tensor, gave_up = torch.ones(4), asyncio.Event()
 
@@ -117,6 +117,9 @@ async def test_a_cancelled_or_timed_out_call_closes_the_group_and_writes_nothing
 
     assert await on_each(memberships, lambda g: work(g, cancel), timeout=LONG) == [None] * 2
     assert await on_each(memberships, lambda g: work(g, time_out), timeout=2) == [None] * 2
+    # The peer may come before the thread that closes the connections does.
+    monkeypatch.setattr(gloo_thread, "close_gloo", lambda group: None)
+    assert await on_each(memberships, lambda g: work(g, cancel), timeout=LONG) == [None] * 2
     for thread in threading.enumerate():
         if thread.name == "asyncrdzv-gloo":
             await asyncio.to_thread(thread.join)
