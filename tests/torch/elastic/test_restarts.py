@@ -5,16 +5,23 @@ import signal
 import pytest
 
 from asyncrdzv import StateLostError
+from asyncrdzv._rendezvous import progress
 from asyncrdzv.torch import ElasticState, run_elastic
 from tests.torch.elastic.counter import all_say, counter, step, tell
-from tests.torch.nodes import job, until_status, warnings_logged
+from tests.torch.nodes import LONG, job, until_status, warnings_logged
+
+
+def witness(*args, **options):
+    """Joins only once a member has answered it, and so knows that the two ran at one time."""
+    progress._ANSWER_SECONDS = LONG
+    return counter(*args, **options)
 
 
 def members_and_spares(start, url, spares, member_settings=None, spare_settings=None, **options):
     members = [start(counter, url, name, 2, 2, member_settings, **options) for name in "yz"]
     all_say(members)
     step(members, 3)
-    waiting = [start(counter, url, name, 2, 2, spare_settings, **options) for name in spares]
+    waiting = [start(witness, url, name, 2, 2, spare_settings, **options) for name in spares]
     until_status(url, lambda status: len(status.spares) == len(spares))
     return members, waiting
 

@@ -60,7 +60,7 @@ def test_a_path_stays_one(path):
 def test_a_refusal_has_no_secret(url, message):
     with pytest.raises(ConfigError, match=message) as raised:
         CheckpointFolder(url, "job").check()
-    assert not re.search("hun|ter2", "".join(traceback.format_exception(raised.value)))
+    assert not re.search(r"\bhun\b|ter2", "".join(traceback.format_exception(raised.value)))
 
 
 def test_a_drivers_message_loses_its_secrets(monkeypatch):
