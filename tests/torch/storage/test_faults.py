@@ -4,6 +4,7 @@ import asyncio
 import errno
 import functools
 import os
+import re
 import signal
 import sys
 import threading
@@ -84,8 +85,10 @@ def test_a_job_regroups_and_leaves_while_its_storage_hangs(start, url, tmp_path)
     a.send("step")
     outcome, warnings = a.recv()
     assert (outcome.code, a.exit_code()) == (143, 0)
-    for text in "going on from memory", "no progress for 1 s", "is overdue, and the last was of":
-        assert any(text in warning for warning in warnings), warnings
+    # A save fails at once if the recovery's look at the folder has just been given up.
+    given_up = "was not saved .*(no progress for 1 s|not answered an earlier call)"
+    for text in "going on from memory", given_up, "is overdue, and the last was of":
+        assert re.search(text, "\n".join(warnings))
 
 
 def loses_its_mount(pipe, name, membership, state, place):
