@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from asyncrdzv import BlockingRendezvous
+from asyncrdzv.torch._c10d import group as c10d_group
 from tests.support import status_when
 
 Failed = pytest.fail.Exception
@@ -81,6 +82,11 @@ def total(value, group=None):
     tensor = torch.tensor(float(value))
     dist.all_reduce(tensor, group=group)
     return tensor.item()
+
+
+def let_messages_wait():
+    """In a node: the default group's `send` and `recv` keep the timeout that it connects with."""
+    c10d_group.connect_timeout = lambda timeout, _: timeout
 
 
 def die():

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from asyncrdzv.torch import ElasticState, run_elastic
 from tests.torch import failpoints
-from tests.torch.nodes import LONG, die, job, total
+from tests.torch.nodes import LONG, die, job, let_messages_wait, total
 
 
 def fork_a_holder_of_all_sockets():
@@ -54,6 +54,7 @@ def lose_a_rank(pipe, url, name, blocked_in, fault):
         own.sendall(b"untouched")
         return membership.world_size, hasattr(state, "dirty"), other_end.recv(9)
 
+    let_messages_wait()
     state = ElasticState(model=torch.nn.Linear(1, 1))
     lease_ttl = 3 if name == "a" and fault == signal.SIGSTOP else LONG
     return run_elastic(

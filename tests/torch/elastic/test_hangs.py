@@ -24,7 +24,7 @@ from asyncrdzv.torch import ElasticState, process_group, run_elastic
 from asyncrdzv.torch._c10d.abort import abort_collectives
 from tests.cli.command import run
 from tests.support import counting, ids, status_when
-from tests.torch.nodes import LONG, PATIENCE, job, starter, total
+from tests.torch.nodes import LONG, PATIENCE, job, let_messages_wait, starter, total
 from tests.torch.zygote import eventually
 
 
@@ -56,6 +56,7 @@ def the_slow_function(pipe):
 
 def in_a_group(pipe, url, name, scene, size):
     suspect_soon()
+    let_messages_wait()
     log = io.StringIO()
     logging.getLogger("asyncrdzv").addHandler(logging.StreamHandler(log))
     with job(url, size, node_id=name, host=f"host-{name}") as rendezvous:
@@ -223,6 +224,7 @@ def train_with(pipe, url, name, scene, size=3, **options):
             state.commit()
         return membership.round, membership.world_size
 
+    let_messages_wait()
     rendezvous = job(url, 1, size, node_id=name, straggler_timeout=None, lease_ttl=LONG, **options)
     state = ElasticState(model=torch.nn.Linear(1, 1))
     return run_elastic(rendezvous, train, state, timeout=LONG, hang_timeout=1)
