@@ -169,9 +169,10 @@ def open_group(
         if isinstance(error, Exception) and nccl.in_use():
             round.abandon()
         if lost:
+            cause = _likely_cause(error, timeout, len(round.roster))
             raise _CollectiveError(
-                f"a collective of round {membership.round} failed, most likely because a member "
-                f"died or hung; call join() for the next round. torch said: {error}"
+                f"a collective of round {membership.round} failed, most likely because {cause}; "
+                f"call join() for the next round. torch said: {error}"
             ) from error
         raise
     finally:
@@ -186,6 +187,17 @@ def open_group(
 def hold_until_the_next_group() -> None:
     """For groups in which no rank waits any more: gloo's threads take 20 ms to end."""
     _outliving.extend(group for group, names in all_groups().items() if "nccl" not in names)
+
+
+def _likely_cause(error: BaseException, timeout: timedelta, world_size: int) -> str:
+    """gloo's `send` and `recv` keep the timeout with which their group has connected."""
+    limit = connect_timeout(timeout, world_size)
+    if limit < timeout and f"waiting {limit // timedelta(milliseconds=1)}ms for" in str(error):
+        return (
+            f"send and recv wait only {limit.total_seconds():g} s on the default group, whatever "
+            "`timeout` says (on a group from new_group they wait longer)"
+        )
+    return "a member died or hung"
 
 
 def _wait_until_all_are_connected() -> None:

@@ -228,3 +228,14 @@ def run_plainly(pipe, url, train):
 def test_the_manuals_two_ways_to_wait_long_for_a_message(start, url):
     nodes = [start(run_plainly, url, send_late) for _ in range(2)]
     assert sorted(node.recv() for node in nodes) == [(1, 0), (1, 2)]
+
+
+def wait_for_a_message_in_vain(pipe, url):
+    with job(url, 2) as rendezvous, process_group(rendezvous.join(), timeout=LONG):
+        pipe.recv() if dist.get_rank() else dist.recv(torch.zeros(1), 1)
+
+
+def test_a_message_that_is_late_on_the_default_group_names_the_limit(start, url):
+    error = first_to_speak([start(wait_for_a_message_in_vain, url) for _ in range(2)]).next()
+    assert isinstance(error, StaleRoundError)
+    assert "send and recv wait only 2.1 s on the default group" in str(error)
