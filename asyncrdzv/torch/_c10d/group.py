@@ -243,4 +243,8 @@ def _start(round: RoundHandle, store: GroupStore, backend: str, timeout: timedel
     store.starting = False
     group = dist.group.WORLD
     assert group is not None
-    group.set_timeout(timeout)
+    try:
+        group.set_timeout(timeout)
+    except RuntimeError:
+        if not debug.checkers():  # torch 2.9's wrapper refuses, so `debug` sets what it wraps.
+            raise
