@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 import threading
 import weakref
@@ -192,7 +193,8 @@ def hold_until_the_next_group() -> None:
 def _likely_cause(error: BaseException, timeout: timedelta, world_size: int) -> str:
     """gloo's `send` and `recv` keep the timeout with which their group has connected."""
     limit = connect_timeout(timeout, world_size)
-    if limit < timeout and f"waiting {limit // timedelta(milliseconds=1)}ms for" in str(error):
+    waited = re.search(r"Timed out waiting (\d+)ms", str(error))  # torch may round it down.
+    if waited and limit < timeout and abs(int(waited[1]) / 1000 - limit.total_seconds()) < 0.01:
         return (
             f"send and recv wait only {limit.total_seconds():g} s on the default group, whatever "
             "`timeout` says (on a group from new_group they wait longer)"
