@@ -153,7 +153,6 @@ def open_group(
         until_the_end.enter_context(debug.noting_checkers())
         gloo_interface.use(route)
         _start(round, store, backend, timeout)
-        debug.set_timeout(timeout)
         _let_go()
         until_the_end.enter_context(round_variables(round))
         # A rank of the first release would not say where it is, and so pass for hung.
@@ -248,5 +247,6 @@ def _start(round: RoundHandle, store: GroupStore, backend: str, timeout: timedel
     try:
         group.set_timeout(timeout)
     except RuntimeError:
-        if not debug.checkers():  # torch 2.9's wrapper refuses, so `debug` sets what it wraps.
+        if not debug.checkers():  # torch 2.9's debug wrapper takes no timeout.
             raise
+    debug.set_timeout(timeout)
